@@ -1,0 +1,1 @@
+"""Distil a model into a ternary GGUF that llama.cpp runs."""

@@ -1,0 +1,41 @@
+"""`--convert`: the student in another ternary format. It needs no teacher and no data."""
+
+from pathlib import Path
+
+from jobs.qat import checks, runtime
+from jobs.qat.gguf import container
+from jobs.qat.gguf.conversion import choose_format, converted_specs, write_converted
+from jobs.qat.gguf.rotation import read_rotation
+from jobs.qat.settings import OUTPUT, QatSettings
+from shared.errors import InputError
+from shared.files import sha256
+from shared.report import Report
+from shared.run import finish_dry_run, open_run
+
+
+def convert(settings: QatSettings) -> int:
+    student = container.read(Path(str(settings.student)).expanduser())
+    read_rotation(student)
+    kind = choose_format(settings.format, student)
+    specs = converted_specs(student, kind)
+    ternary = [name for name, spec in specs.items() if spec.type.ternary]
+    if not ternary:
+        raise InputError(f"{student.path} has no ternary tensor. Leave out --convert to train some layers.")
+    for name in ternary:
+        if specs[name].type != kind:
+            raise InputError(
+                f"{name} has a scale for every {student.tensors[name].type.group} weights, which {kind.name} cannot "
+                f"hold with one for every {kind.group}. Use --format q2_0, or retrain without --convert."
+            )
+    report = Report(dict(checks.size_metrics(specs.values())), headline=("bits_per_weight",))
+    report.notes.append(runtime.compatibility(specs, student.metadata))
+    inputs = {str(student.path.absolute()): sha256(student.path)}
+    if settings.dry_run:
+        report.notes.insert(0, f"Would write {len(ternary)} ternary tensors as {kind.name}.")
+        return finish_dry_run("qat", settings, inputs, "CPU", report)
+
+    with open_run("qat", settings, inputs, "CPU", [OUTPUT]) as run:
+        write_converted(student, kind, candidate := run.checkpoint / "candidate.gguf")
+        result = container.read(candidate)
+        report.checks += [checks.check_untouched(result, student, ()), runtime.check_loads(result, run.cache)]
+        return run.finish(report, {OUTPUT: candidate})

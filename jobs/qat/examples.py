@@ -1,0 +1,129 @@
+"""The run's examples: chosen from the data, and answered by the teacher where they are only prompts."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, fields, replace
+from functools import cache
+
+import torch
+
+from jobs.qat.generate import assembled, generate
+from jobs.qat.network import Network
+from jobs.qat.settings import QatSettings
+from shared import console
+from shared.data.encoder import Encoder
+from shared.data.example import Example
+from shared.data.row import Row, Tally, UnusableRowError
+from shared.data.sources import SAMPLES, find_source
+from shared.data.store import RowStore
+from shared.errors import InputError
+from shared.models import ModelSource
+from shared.run import Run
+from shared.storage import load_checkpoint, save_checkpoint
+
+_TEXT_WINDOW_BATCHES = 2  # plain text is cut so that a batch holds at least this many windows
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[Example]
+    validation: list[Example]  # decides which state is kept
+    held_out: list[Example]  # gives the reported figures
+    other: list[Example]  # from another domain, reported beside them
+
+
+@dataclass(frozen=True)
+class Data:
+    splits: Splits
+    tallies: dict[str, Tally]  # by flag
+    fingerprint: dict[str, str]
+
+
+def choose_examples(settings: QatSettings, source: ModelSource, order: str) -> Data:
+    """Read the data once and tokenise only the rows that the run uses. `order` seeds the training rows."""
+    encoder = Encoder(source.tokenizer, source.config.vocab_size)
+    max_length = min(settings.max_length, source.config.max_position_embeddings)
+    window = max(2, min(max_length, settings.batch_tokens // _TEXT_WINDOW_BATCHES))
+
+    def encode(rows: Iterable[Row], tally: Tally) -> Iterator[list[Example]]:
+        for row in rows:
+            try:
+                examples = encoder.encode(row, window)
+                fitting = [example for example in examples if len(example.prompt) < max_length]
+                if not fitting:
+                    raise UnusableRowError(f"its prompt fills --max-length {max_length}")
+            except UnusableRowError as error:
+                tally.drop(str(error), row.where)
+                continue
+            if any(len(example.ids) > max_length for example in examples) or len(fitting) < len(examples):
+                tally.cut(f"it is longer than --max-length {max_length}", row.where)
+            yield [Example(example.ids[:max_length], example.is_answer[:max_length]) for example in fitting]
+
+    def hold_out(store: RowStore, wanted: int, share: int = 1) -> list[Example]:
+        """One row for each of `wanted` questions, but at most one question in `share`."""
+        taken: list[list[Example]] = []
+        wanted = min(wanted, max(1, store.questions() // share))
+        while len(taken) < wanted and (rows := store.take_question()):
+            taken += [examples for examples in [next(encode(rows, store.tally), None)] if examples]
+        return [example for examples in taken for example in examples]
+
+    train = RowStore(find_source(settings.data or str(SAMPLES / "prompts.jsonl")), settings.columns)
+    stores = {"--data": train}
+    if settings.eval_data:
+        stores["--eval-data"] = RowStore(find_source(settings.eval_data), settings.columns)
+        train.exclude(stores["--eval-data"])
+        held_out = hold_out(stores["--eval-data"], settings.eval_rows)
+    else:
+        held_out = hold_out(train, settings.eval_rows, share=5)
+    validation = hold_out(train, settings.validation_rows, share=10)
+    other = []
+    if settings.other_rows and (settings.other_data or source.tokenizer is not None):
+        stores["--other-data"] = RowStore(find_source(settings.other_data or str(SAMPLES / "prose.txt")), {})
+        other = hold_out(stores["--other-data"], settings.other_rows)
+
+    chosen: list[Example] = []
+    room = settings.training_tokens()
+    for examples in encode(train.shuffled(order), train.tally):
+        chosen += examples
+        room -= sum(len(example.ids) + settings.max_new_tokens * (not example.has_answer) for example in examples)
+        if room <= 0:
+            break
+    if not (chosen and validation and held_out):
+        losses = "; ".join(line for store in stores.values() for line in store.tally.lines())
+        raise InputError(
+            f"{train.source.name} leaves too few usable rows: training, validation and held-out data each need "
+            f"one with a prompt of its own. {losses or 'Add rows'}."
+        )
+    fingerprint = {name: mark for store in stores.values() for name, mark in store.source.fingerprint().items()}
+    tallies = {name: store.tally for name, store in stores.items()}
+    return Data(Splits(chosen, validation, held_out, other), tallies, fingerprint)
+
+
+def unanswered(splits: Splits) -> list[Example]:
+    everything = (example for part in fields(splits) for example in getattr(splits, part.name))
+    return [example for example in everything if not example.has_answer]
+
+
+def with_answers(splits: Splits, teacher: Network, stop_ids: list[int], settings: QatSettings, run: Run) -> Splits:
+    """Let the teacher answer the bare prompts. Each batch of answers is saved, so none is written twice."""
+    prompts = sorted({tuple(example.ids) for example in unanswered(splits)}, key=lambda ids: (len(ids), ids))
+    max_length = min(settings.max_length, teacher.config.max_position_embeddings)
+    answers: dict[tuple[int, ...], list[int]] = {}
+    with ExitStack() as stack:
+        model = cache(lambda: stack.enter_context(assembled(teacher, run.cache)))
+        for start in console.track(range(0, len(prompts), settings.answer_batch), "The teacher answers"):
+            batch, path = prompts[start : start + settings.answer_batch], run.checkpoint / f"answers-{start}.safetensors"
+            if saved := load_checkpoint(path):
+                written = saved[1]["answers"]
+            else:
+                generator = model()
+                torch.manual_seed(settings.seed + start)
+                new_tokens = min(settings.max_new_tokens, max_length - len(batch[0]))
+                written = generate(generator, teacher, list(map(list, batch)), stop_ids, new_tokens, settings.temperature)
+                save_checkpoint(path, {}, answers=written)
+            answers |= {ids: answer[: max_length - len(ids)] for ids, answer in zip(batch, written, strict=True)}
+
+    def complete(examples: list[Example]) -> list[Example]:
+        return [each if each.has_answer else Example.of(each.ids, answers[tuple(each.ids)]) for each in examples]
+
+    return replace(splits, **{part.name: complete(getattr(splits, part.name)) for part in fields(splits)})

@@ -1,0 +1,94 @@
+"""Generating text with a streamed network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from jobs.qat.gguf.layout import FINAL_NORM
+from jobs.qat.gguf.rotation import EMBEDDING
+from jobs.qat.network import Network, Weights, build_skeleton
+from shared.storage import scratch_tensor
+
+_GPU_SHARE = 0.7  # of the free memory; blocks beyond it are fetched again for every token
+
+
+class _Lookup(torch.nn.Module):
+    """Stands in for the embedding, of which only the rows in use are ever decoded."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+        self.weight = torch.nn.Parameter(network.table_rows(network.slots[EMBEDDING], slice(1)), requires_grad=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.network.embed(ids)
+
+
+@contextmanager
+def assembled(network: Network, scratch: Path) -> Iterator[Any]:
+    """The network as a whole transformers model.
+
+    Decoding needs every block for every token, so blocks are decoded once: into GPU memory while it lasts, and
+    on a CPU into mapped scratch files.
+    """
+    device = network.compute.device
+    model = build_skeleton(network.config, device)
+    model.model.embed_tokens = _Lookup(network)
+    _load(model.model.norm, {"weight": network.weight(network.slots[FINAL_NORM])})
+    _load(model.lm_head, {"weight": network.head})
+    room = _GPU_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+    for layer, block in enumerate(model.model.layers):
+        weights = network.block(layer)
+        room -= sum(weight.nbytes for weight in weights.values())
+        if device.type == "cpu":
+            _load(block, _mapped(weights, network.compute.dtype, scratch))
+        elif room >= 0:
+            _load(block, weights)
+        else:
+            _stream(block, network, layer)
+    try:
+        yield model
+    finally:
+        model.to("meta")
+
+
+def _load(module: torch.nn.Module, weights: Weights) -> None:
+    module.load_state_dict(weights, assign=True)
+
+
+def _mapped(weights: Weights, dtype: torch.dtype, scratch: Path) -> Weights:
+    matrices = {name: weight for name, weight in weights.items() if weight.ndim == 2}
+    sizes = [weight.numel() for weight in matrices.values()]
+    places = dict(zip(matrices, scratch_tensor(scratch, (sum(sizes),), dtype).split(sizes), strict=True))
+    return weights | {name: places[name].view_as(weight).copy_(weight) for name, weight in matrices.items()}
+
+
+def _stream(block: torch.nn.Module, network: Network, layer: int) -> None:
+    def unload(*_: Any) -> None:
+        block.to("meta")
+
+    block.register_forward_pre_hook(lambda *_: _load(block, network.block(layer)))
+    block.register_forward_hook(unload)
+
+
+def generate(
+    model: Any, network: Network, prompts: list[list[int]], stop_ids: list[int], new_tokens: int, temperature: float = 0
+) -> list[list[int]]:
+    """An answer to each prompt, with its stop token if it reached one. Temperature 0 is greedy."""
+    longest = max(map(len, prompts))
+    ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 50} if temperature else {"do_sample": False}
+    model.generation_config = GenerationConfig(
+        max_new_tokens=new_tokens, eos_token_id=stop_ids or None, pad_token_id=0, use_cache=True, **sampling
+    )
+    with network.compute.autocast():
+        device = network.compute.device
+        answers = model.generate(ids.to(device), attention_mask=mask.to(device))[:, longest:].tolist()
+    ends = (next((at + 1 for at, token in enumerate(answer) if token in stop_ids), None) for answer in answers)
+    return [answer[:end] for answer, end in zip(answers, ends, strict=True)]

@@ -1,0 +1,1 @@
+"""The GGUF format: container, block types, rotation, and the mapping from transformers."""

@@ -1,0 +1,129 @@
+"""Deciding what the output file holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from jobs.qat.gguf import codecs, container, merged, rotation
+from jobs.qat.gguf.container import Gguf, Packed, Spec, Value, value
+from jobs.qat.gguf.conversion import choose_format, converted_specs, with_file_type
+from jobs.qat.gguf.layout import ARCHITECTURES, FINAL_NORM, Slot, find_slots
+from jobs.qat.gguf.metadata import ROPE_FACTORS, check_supported, hyperparameters, rope_factors
+from jobs.qat.gguf.rotation import EMBEDDING, HEAD, Rotation
+from jobs.qat.gguf.types import BY_NAME, F32, FILE_TYPES, PQ2_0, Q2_0, SUCCESSORS, TensorType
+from jobs.qat.gguf.vocabulary import vocabulary
+from jobs.qat.matching import check_match
+from jobs.qat.network import Network, build_skeleton
+from jobs.qat.settings import QatSettings
+from shared.errors import InputError
+from shared.models import ModelSource
+
+
+
+@dataclass(frozen=True)
+class Plan:
+    layers: list[int]
+    format: TensorType
+    student: Gguf | None
+    metadata: dict[str, Value]
+    specs: dict[str, Spec]
+    rotation: Rotation | None
+    fresh: frozenset[str]  # tensors that this run makes ternary
+    trained: frozenset[str]  # tensors whose values it may change; both by the names of merged tensors' parts
+
+    @property
+    def refines_only(self) -> bool:
+        """Whether the starting file has the student's very values."""
+        return self.student is not None and not self.fresh
+
+
+def make_plan(settings: QatSettings, source: ModelSource) -> Plan:
+    """Everything that can be refused is refused here, before any weight is read."""
+    config, cpu = source.config, torch.device("cpu")
+    check_supported(config)
+    layers = settings.layer_numbers(config.num_hidden_layers)
+    slots = find_slots(build_skeleton(config, cpu), cpu)
+    student = container.read(Path(settings.student).expanduser()) if settings.student else None
+    if student:
+        check_match(student, source, slots)
+    kind = choose_format(settings.format, student)
+    specs = converted_specs(student, kind) if student else _specs_of_teacher(settings, slots, config)
+
+    trained = {name for name, slot in slots.items() if slot.layer in layers and slot.role in ("matrix", "norm")}
+    if not student and layers[-1] == config.num_hidden_layers - 1:
+        trained.add(FINAL_NORM)
+    targets = {name for name in trained if slots[name].role == "matrix"}
+    targets |= {EMBEDDING, HEAD} if settings.ternary_embeddings else set()
+    fresh = [
+        name
+        for name, spec in specs.items()
+        if merged.parts_of(name)[0] in targets
+        and not (student and spec.type == kind and not _has_code_3(student.tensors[name]))
+    ]
+    specs |= {name: Spec(kind, specs[name].shape) for name in fresh}
+    _check_widths(specs)
+
+    had = rotation.read_rotation(student) if student else None
+    rotated = _choose_rotation(settings, config.model_type, student, had, {n: specs[n].shape[-1] for n in fresh})
+    metadata = dict(student.metadata) if student else _metadata_of_teacher(source)
+    if not student or any(spec != student.tensors[name].spec for name, spec in specs.items()):
+        metadata = with_file_type(metadata, kind)
+    if rotated and rotated is not had:
+        metadata = {key: item for key, item in metadata.items() if not key.startswith(rotation.PREFIX)}
+        metadata |= rotated.metadata(has_head=HEAD in specs)
+    parts = frozenset(part for name in fresh for part in merged.parts_of(name))
+    return Plan(layers, kind, student, metadata, specs, rotated, parts, parts | trained)
+
+
+def _check_widths(specs: dict[str, Spec]) -> None:
+    for name, (kind, shape) in specs.items():
+        if shape[-1] % kind.group:
+            if not kind.ternary:
+                mend = "Use --rest f16"
+            elif smaller := [other.name.lower() for other in (PQ2_0, Q2_0) if shape[-1] % other.group == 0]:
+                mend = f"Use --format {smaller[-1]}"
+            else:
+                mend = f"No ternary format holds it; choose a model whose widths are multiples of {Q2_0.group}"
+            raise InputError(f"{name} is {shape[-1]} wide, and {kind.name} needs a multiple of {kind.group}. {mend}.")
+
+
+def _has_code_3(packed: Packed) -> bool:
+    return any(codecs.unpack(packed.rows(rows)).codes.max() > 1 for rows in codecs.row_chunks(packed.shape))
+
+
+def _specs_of_teacher(settings: QatSettings, slots: dict[str, Slot], config: object) -> dict[str, Spec]:
+    rest, factors = BY_NAME[settings.rest], rope_factors(config)
+    specs = {} if factors is None else {ROPE_FACTORS: Spec(F32, tuple(factors.shape))}
+    for name, slot in slots.items():
+        specs[name] = Spec(rest if slot.role in ("matrix", "table") else F32, slot.file_shape)
+    return specs
+
+
+def _metadata_of_teacher(source: ModelSource) -> dict[str, Value]:
+    keys = hyperparameters(source.config) | {"general.name": Path(source.name).name, "general.quantization_version": 2}
+    keys |= vocabulary(source.tokenizer, source.config.vocab_size, source.stop_ids)
+    return {key: value(item) for key, item in keys.items()}
+
+
+def _choose_rotation(
+    settings: QatSettings, model_type: str, student: Gguf | None, had: Rotation | None, widths: dict[str, int]
+) -> Rotation | None:
+    """The student's rotation, extended to the tensors that become ternary, whose widths are given."""
+    possible = ARCHITECTURES[model_type] in rotation.ARCHITECTURES
+    if settings.rotate and not possible:
+        raise InputError(f"llama.cpp does not load rotated {ARCHITECTURES[model_type]} files. Leave out --rotate.")
+    # A ternary student without a rotation may be meant for older builds, so it gets one only when asked.
+    plain_ternary = student and not had and any(packed.type.ternary for packed in student.tensors.values())
+    wanted = settings.rotate if settings.rotate is not None else possible and not plain_ternary
+    if not wanted:
+        return had
+    widths = {name: width for name, width in widths.items() if rotation.can_fold(name)}
+    if had:
+        widths = {name: width for name, width in widths.items() if name not in had.names and width % had.block == 0}
+        return had.including(widths, settings.seed) if widths else had
+    if not widths.keys() - {EMBEDDING}:
+        return None
+    return Rotation(rotation.largest_block(widths.values()), {}).including(widths, settings.seed)

@@ -1,0 +1,39 @@
+"""The file that training starts from: the output's very layout, with plain rounding for values."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from jobs.qat.gguf import codecs, container, merged
+from jobs.qat.gguf.conversion import converted_bytes
+from jobs.qat.gguf.layout import Slot
+from jobs.qat.gguf.metadata import ROPE_FACTORS, rope_factors
+from jobs.qat.gguf.types import TensorType
+from jobs.qat.network import Network
+from jobs.qat.plan import Plan
+
+
+def write_start(plan: Plan, origin: Network, path: Path) -> None:
+    """Write the planned file from `origin`, the student or else the teacher, with fresh tensors plainly rounded."""
+    rotated = plan.rotation and plan.rotation.to(origin.compute.device)
+
+    def from_origin(slot: Slot, kind: TensorType) -> Iterator[Tensor]:
+        target = slot.rotated_by(rotated)
+        if slot.role == "table":
+            for rows in codecs.row_chunks(slot.shape):
+                yield codecs.encode(target.to_file(origin.table_rows(slot, rows)), kind).data
+        else:
+            yield codecs.encode(target.to_file(origin.weight(slot)), kind).data
+
+    def produce(name: str) -> Iterator[Tensor]:
+        kind, parts = plan.specs[name].type, merged.parts_of(name)
+        if plan.student and parts[0] not in plan.fresh:
+            yield from converted_bytes(plan.student.tensors[name], kind)
+        elif name == ROPE_FACTORS and (factors := rope_factors(origin.config)) is not None:
+            yield codecs.encode(factors, kind).data
+        else:
+            for part in parts:
+                yield from from_origin(origin.slots[part], kind)
+
+    container.write(path, plan.metadata, plan.specs, produce, plan.student.version if plan.student else 3)

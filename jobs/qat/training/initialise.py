@@ -1,0 +1,120 @@
+"""The first ternary values of a block, in closed form.
+
+Each matrix is first solved to give the teacher's output from the student's own, imperfect input, so it also
+repairs what earlier matrices lost. Then it is rounded with error feedback.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from jobs.qat.batches import Batch, States
+from jobs.qat.gguf import codecs
+from jobs.qat.gguf.codecs import Ternary
+from jobs.qat.gguf.layout import STAGES, Slot
+from jobs.qat.network import MIXER_NORM, MLP_NORM, Network
+from jobs.qat.student import Student
+from jobs.qat.training.rounding import damped, ridge, round_with_feedback
+
+RIDGE = 0.05  # pulls the solution towards the teacher's weights where the tokens say little
+HD = 0.1
+GD = 0.5
+_TABLE_DAMPING = 1.0
+
+# For each batch: a matrix's inputs, what they should be mapped to, and each token's importance.
+Samples = Iterator[tuple[Tensor, Tensor, Tensor]]
+
+
+@torch.no_grad()
+def initialise_block(
+    student: Student,
+    fishers: dict[str, Tensor],
+    ours: States,
+    theirs: States,
+    halfway: States,
+    targets: States,
+    batches: Sequence[Batch],
+) -> dict[str, Tensor]:
+    """Round the matrices that `fishers` names, update the student, and return their latents.
+
+    `ours` and `theirs` stand before the layer; `halfway` and `targets` are the teacher's states in and after it.
+    """
+    layer, teacher = ours.layer, theirs.network
+    teacher_weights, latents = teacher.block(layer), {}
+    stages = [[slot for slot in student.layer_slots(layer, "matrix") if slot.module in stage] for stage in STAGES]
+
+    def readers(norm: str, states: States, wanted: States) -> Samples:
+        """Matrices that read a norm. The teacher's input stands in for their outputs, which are linear in it."""
+        weights = student.block(layer)
+        for batch in batches:
+            x = student.run_module(layer, weights, norm, states[batch])
+            yield x, teacher.run_module(layer, teacher_weights, norm, wanted[batch]), batch.real.to(x.device)
+
+    def writer(slot: Slot, states: States, wanted: States) -> Samples:
+        """A matrix that adds to the residual stream should bring it back to the teacher's."""
+        weights = student.block(layer)
+        for batch in batches:
+            if slot.module.startswith("mlp."):
+                x = student.mlp_inner(layer, weights, student.run_module(layer, weights, MLP_NORM, states[batch]))
+            else:
+                x = student.input_of(layer, weights, states[batch], slot.module)
+            missing = wanted[batch] - states[batch] - weights.get(f"{slot.module}.bias", 0)
+            yield x, missing, batch.real.to(x.device) / targets[batch].square().sum(-1).clamp_min(1e-12)
+
+    def fit(slots: list[Slot], samples: Samples, given_outputs: bool) -> None:
+        if not (slots := [slot for slot in slots if slot.name in fishers]):
+            return
+        moments, cross = _moments(samples)
+        factor = torch.linalg.cholesky(damped(moments, RIDGE))
+        for slot in slots:
+            original = teacher.weight(teacher.slots[slot.name])
+            wanted = (cross if given_outputs else original @ cross) + ridge(moments, RIDGE) * original
+            solved = torch.cholesky_solve(wanted.T, factor).T
+            fisher = fishers.pop(slot.name)
+            fisher.diagonal().mul_(1 + GD)
+            latents[slot.name], data = _round(student, slot, solved, damped(moments, HD), damped(fisher, 0.01))
+            student.update({slot.name: data})
+
+    fit(stages[0], readers(MIXER_NORM, ours, theirs), given_outputs=False)
+    fit(stages[1], writer(stages[1][0], ours, halfway), given_outputs=True)
+    ours = ours.fork(batches).through_mixer()
+    fit(stages[2], readers(MLP_NORM, ours, halfway), given_outputs=False)
+    fit(stages[3], writer(stages[3][0], ours, targets), given_outputs=True)
+    return latents
+
+
+def _moments(samples: Samples) -> tuple[Tensor, Tensor]:
+    """The weighted sums of x x^T and of y x^T."""
+    totals: list[Tensor] = []
+    for x, y, importance in samples:
+        x, y = x.flatten(0, 1).float(), y.flatten(0, 1).float()
+        weighted = x * importance.view(-1, 1)
+        totals = totals or [x.new_zeros(each.shape[1], x.shape[1]) for each in (x, y)]
+        totals[0].addmm_(x.T, weighted)
+        totals[1].addmm_(y.T, weighted)
+    return totals[0], totals[1]
+
+
+def _round(student: Student, slot: Slot, weight: Tensor, inputs: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    kind = student.tensors[slot.name].type
+    inputs = slot.inputs_to_file(slot.inputs_to_file(inputs).T)
+    if slot.rows is not None:
+        outputs = outputs[slot.rows][:, slot.rows]
+    latents, scales = round_with_feedback(slot.to_file(weight), inputs, outputs, kind.group)
+    return latents, codecs.pack(Ternary(latents.round().clamp(-1, 1), scales), kind).data
+
+
+@torch.no_grad()
+def round_head(student: Student, teacher: Network, final_states: States) -> Tensor:
+    """The head's bytes, rounded for the teacher's final states. The damping spares a tied head's other use."""
+    slot, device = student.head_slot, student.compute.device
+    moments = torch.zeros(slot.shape[1], slot.shape[1], device=device)
+    for batch in final_states.batches:
+        x = teacher.normed(batch.at_scored(final_states[batch]))
+        moments.addmm_(x.T, x)
+    moments, parts = damped(moments, _TABLE_DAMPING), []
+    for rows in torch.arange(slot.shape[0]).split(4096):
+        weight = teacher.table_rows(teacher.head_slot, rows)
+        parts.append(_round(student, slot, weight, moments, torch.eye(len(rows), device=device))[1])
+    return torch.cat(parts)

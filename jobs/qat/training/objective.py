@@ -1,0 +1,54 @@
+"""The whole model's objective: KL to the teacher plus alpha times the hidden-state distance."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from jobs.qat.batches import Batch, States
+from jobs.qat.network import Network, Overrides
+from shared import console
+from shared.losses import kl_divergence, relative_distance
+from shared.storage import scratch_tensor
+
+
+def teacher_targets(teacher: Network, batches: Sequence[Batch], taps: list[int], scratch: Path) -> dict[str, Tensor]:
+    """The teacher's states at the tapped layers, before the final norm: [tap, scored token, width] by batch."""
+    sizes, width = [len(taps) * len(batch.scored) for batch in batches], teacher.config.hidden_size
+    parts = scratch_tensor(scratch, (sum(sizes), width), teacher.compute.dtype).split(sizes)
+    targets = [part.view(len(taps), -1, width) for part in parts]
+    states = States(teacher, batches, scratch)
+    for layer in console.track(range(teacher.depth), "Caching the teacher's targets"):
+        states.advance_to(layer + 1)
+        if layer in taps:
+            for batch, target in zip(batches, targets, strict=True):
+                target[taps.index(layer)] = batch.at_scored(states[batch])
+    return {str(index): target for index, target in enumerate(targets)}
+
+
+@dataclass(frozen=True)
+class Objective:
+    teacher: Network
+    student: Network
+    targets: dict[Batch, Tensor]
+    taps: list[int]
+    alpha: float
+    recompute: bool
+
+    def total(self, batch: Batch, states: States, overrides: Overrides | None = None) -> Tensor:
+        """The sum over a batch's answer tokens. Taps before `states.layer` are constants, and are left out."""
+        outputs = self.student.run_from(states.layer, states[batch], self.taps, overrides, self.recompute)
+        ours = {layer: batch.at_scored(output) for layer, output in outputs.items()}
+        theirs = dict(zip(self.taps, self.targets[batch].to(self.student.compute.device), strict=True))
+        normed, wanted = self.student.normed(ours[self.taps[-1]], overrides), self.teacher.normed(theirs[self.taps[-1]])
+        total = kl_divergence(normed, self.student.head, wanted, self.teacher.head).sum()
+        for layer in ours if self.alpha else ():
+            total = total + self.alpha / len(self.taps) * relative_distance(ours[layer], theirs[layer]).sum()
+        return total
+
+    @torch.no_grad()
+    def mean(self, batches: Sequence[Batch], states: States, overrides: Overrides | None = None) -> float:
+        total = torch.stack([self.total(batch, states, overrides) for batch in batches]).sum()
+        return total.item() / sum(len(batch.scored) for batch in batches)

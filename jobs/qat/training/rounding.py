@@ -1,0 +1,89 @@
+"""Error-compensated rounding of one matrix.
+
+An error E in the weights costs about trace(G E H E^T), with H the second moments of the matrix's inputs and G the
+Fisher matrix of its outputs. Weights are rounded one by one, and those still to come absorb each error: along the
+row as in GPTQ, and down the column too. Weights on one anti-diagonal do not affect each other, so they are rounded
+together, first by tiles and then within each tile.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from jobs.qat.gguf.codecs import fit_ternary
+
+_TILE_ROWS = 64
+
+
+def damped(moments: Tensor, share: float) -> Tensor:
+    moments = moments.clone()
+    moments.diagonal().add_(ridge(moments, share))
+    return moments
+
+
+def ridge(moments: Tensor, share: float) -> Tensor:
+    return (share * moments.diagonal().mean()).clamp_min(1e-20)
+
+
+def round_with_feedback(weight: Tensor, inputs: Tensor, outputs: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """The latents [rows, groups, group], which round to the codes, and the scales [rows, groups, 1].
+
+    `inputs` is H and `outputs` is G; both must be positive definite.
+    """
+    # What matters most goes first, while the most weights are left to absorb its error.
+    energy = inputs.diagonal().view(-1, group)
+    groups = energy.sum(1).argsort(descending=True, stable=True)
+    columns = (groups[:, None] * group + energy[groups].argsort(dim=1, descending=True, stable=True)).flatten()
+    rows = outputs.diagonal().argsort(descending=True, stable=True)
+    spare = -len(rows) % _TILE_ROWS
+    latents, scales = _round_tiles(
+        pad(weight[rows][:, columns], (0, 0, 0, spare)),
+        pad(_feedback(outputs[rows][:, rows]), (0, spare, 0, spare)),
+        _feedback(inputs[columns][:, columns]),
+        group,
+    )
+    back = rows.argsort()
+    return latents[back][:, columns.argsort()].view(len(rows), -1, group), scales[back][:, groups.argsort(), None]
+
+
+def _feedback(moments: Tensor) -> Tensor:
+    """Unit upper-triangular F: an error e at i is best offset by taking e * F[i, j] from each later j."""
+    upper = torch.linalg.cholesky(moments.flip(0, 1)).flip(0, 1)
+    identity = torch.eye(len(upper), device=upper.device)
+    inverse: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True)
+    return inverse / inverse.diagonal()[:, None]
+
+
+def _round_tiles(weight: Tensor, down: Tensor, along: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    height, width = len(weight) // _TILE_ROWS, weight.shape[1] // group  # in tiles
+    tiles = weight.view(height, _TILE_ROWS, width, group)
+    down = down.view(height, _TILE_ROWS, height, _TILE_ROWS)
+    along = along.contiguous().view(width, group, width, group)
+    carried = torch.zeros_like(tiles)  # the errors so far, already spread along their rows
+    scales = weight.new_empty(height, _TILE_ROWS, width)
+    for wave in range(height + width - 1):
+        i = torch.arange(max(0, wave - width + 1), min(height, wave + 1), device=weight.device)
+        j = wave - i
+        owed = down.flatten(0, 1).permute(1, 2, 0)[i] @ carried.flatten(0, 1).transpose(0, 1)[j]
+        current = tiles[i, :, j] - owed
+        scale = fit_ternary(current).scales.half().float()
+        latents = _round_within_tiles(current, scale, down[i, :, i], along[j, :, j])
+        errors = (latents - latents.round().clamp(-1, 1)) * scale
+        carried[i] += (errors @ along[j].flatten(2)).view(-1, _TILE_ROWS, width, group)
+        tiles[i, :, j], scales[i, :, j] = latents, scale[..., 0]
+    return tiles.view(weight.shape), scales.flatten(0, 1)
+
+
+def _round_within_tiles(tiles: Tensor, scale: Tensor, down: Tensor, along: Tensor) -> Tensor:
+    """Latents for a stack of tiles. Their columns are mirrored here, which makes each anti-diagonal a view."""
+    _, height, width = tiles.shape
+    inverse = torch.where(scale > 0, 1 / scale, 0)
+    work, along = (tiles * inverse).flip(2), along.flip(1, 2)
+    down = down * scale * inverse.mT  # from units of one row's scale to units of another's
+    latents = torch.empty_like(work)
+    for offset in range(width - 1, -height, -1):
+        current = latents.diagonal(offset, 1, 2).copy_(work.diagonal(offset, 1, 2))
+        error = current - current.round().clamp_(-1, 1)
+        row, column, count = max(0, -offset), max(0, offset), error.shape[1]
+        work.baddbmm_((down[:, row : row + count] * error[..., None]).mT, along[:, column : column + count], alpha=-1)
+    return latents.flip(2)

@@ -1,0 +1,93 @@
+"""A student's tensors in the form that an optimiser can move."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from jobs.qat.gguf import codecs
+from jobs.qat.gguf.codecs import Ternary
+from jobs.qat.gguf.layout import Slot
+from jobs.qat.student import Student
+
+_LATENT_LIMIT = 1.5  # keeps a latent within one code's width of a threshold, so that it can always come back
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Rounds to a code going forward, and passes the gradient back as if it had not."""
+
+    @staticmethod
+    def forward(ctx: object, latent: Tensor) -> Tensor:
+        return latent.round().clamp_(-1, 1)
+
+    @staticmethod
+    def backward(ctx: object, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class Trainable:
+    """Scales and norm gains, and the codes of those matrices that are given latents.
+
+    Scales and gains are trained as the logarithm of a factor, and latents in units of their scale, so one
+    learning rate for each suits every model. Codes without latents stay packed.
+    """
+
+    def __init__(self, student: Student, slots: Iterable[Slot], latents: dict[str, Tensor] | None = None) -> None:
+        self._student = student
+        self._start: dict[str, Tensor] = {}
+        for slot in slots:
+            packed = student.packed(slot.name)
+            self._start[slot.name] = codecs.unpack(packed).scales if packed.type.ternary else codecs.decode(packed)
+        self.factors = {name: torch.zeros_like(start, requires_grad=True) for name, start in self._start.items()}
+        self.latents = {name: latent.requires_grad_() for name, latent in (latents or {}).items()}
+
+    def _value(self, name: str) -> Ternary | Tensor:
+        scaled = self._start[name] * self.factors[name].exp()
+        if name in self.latents:
+            return Ternary(_StraightThrough.apply(self.latents[name]), scaled)
+        if self._student.tensors[name].type.ternary:
+            return Ternary(codecs.unpack(self._student.packed(name)).codes.float(), scaled)
+        return scaled
+
+    def _weight(self, name: str) -> Tensor:
+        value = self._value(name)
+        return value.weight() if isinstance(value, Ternary) else value
+
+    @property
+    def overrides(self) -> dict[str, Callable[[], Tensor]]:
+        return {name: lambda name=name: self._weight(name) for name in self.factors}  # type: ignore[misc]
+
+    def optimizer(self, scale_lr: float, norm_lr: float, code_lr: float = 0.0) -> torch.optim.Optimizer:
+        groups = [
+            {"params": [factor for factor in self.factors.values() if factor.ndim > 1], "peak_lr": scale_lr},
+            {"params": [factor for factor in self.factors.values() if factor.ndim == 1], "peak_lr": norm_lr},
+            {"params": list(self.latents.values()), "peak_lr": code_lr},
+        ]
+        # Gradients here can be as small as 1e-10, where Adam's usual epsilon would stall it.
+        return torch.optim.Adam(groups, betas=BETAS, eps=1e-15, fused=True)
+
+    def step(self, optimizer: torch.optim.Optimizer, rate: float) -> None:
+        """Apply the gradients at this share of the peak learning rates."""
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * rate
+        optimizer.step()
+        optimizer.zero_grad()
+        for latent in self.latents.values():
+            latent.detach().clamp_(-_LATENT_LIMIT, _LATENT_LIMIT)
+
+    @torch.no_grad()
+    def packed(self) -> dict[str, Tensor]:
+        """The present state as the bytes of each tensor."""
+        data = {}
+        for name in self.factors:
+            value, kind = self._value(name), self._student.tensors[name].type
+            data[name] = (codecs.pack(value, kind) if isinstance(value, Ternary) else codecs.encode(value, kind)).data
+        return data
+
+
+BETAS = (0.9, 0.99)
+
+
+def schedule(step: int, steps: int) -> float:
+    """A short warm-up, then a straight line down to zero."""
+    return min((step + 1) / max(1, steps // 20), 1 - step / steps)

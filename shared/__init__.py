@@ -1,0 +1,1 @@
+"""What the jobs have in common. Importing the package itself loads nothing heavy."""

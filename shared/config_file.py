@@ -1,0 +1,60 @@
+"""Reading a --config file."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shared.errors import InputError, did_you_mean
+
+_MAX_BYTES = 2**20
+_NULLS = ("", "~", "null", "Null", "NULL")
+
+
+def read_config(name: str, recipes: Path, fields: list[str]) -> dict[str, Any]:
+    """The file's settings as text, as flags give them: YAML's own guesses (010 is 8, `no` is false) do not apply."""
+    path = _locate(name, recipes)
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"--config {name} is larger than 1 MiB. Is it a data file? Those go in --data.")
+        document = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError, PermissionError) as error:
+        raise InputError(f"--config {name} cannot be read as UTF-8 YAML: {error}") from error
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise InputError(f"--config {name} must hold `setting: value` lines.")
+    values: dict[str, Any] = {}
+    for key, node in document.value:
+        where = f"{name}, line {key.start_mark.line + 1}"
+        field = _scalar(key, where).strip().lower().replace("-", "_")
+        if field not in fields:
+            raise InputError(f"{where}: there is no setting {key.value!r}.{did_you_mean(field, fields)}")
+        if field in values:
+            raise InputError(f"{where}: {field} is set twice. Remove one of the lines.")
+        values[field] = _value(node, where)
+    return {field: value for field, value in values.items() if value is not None}
+
+
+def _locate(name: str, recipes: Path) -> Path:
+    given = Path(name).expanduser()
+    shipped = {path.stem: path for path in recipes.glob("*.yaml")}
+    if given.exists() and not given.is_dir():
+        return given
+    if recipe := shipped.get(name.removeprefix("recipes/").removesuffix(".yaml")):
+        return recipe
+    raise InputError(f"--config {name} is neither a file nor a recipe ({', '.join(sorted(shipped))}).")
+
+
+def _value(node: yaml.Node, where: str) -> Any:
+    if isinstance(node, yaml.SequenceNode):
+        return [_scalar(item, where) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        return {_scalar(key, where): _scalar(item, where) for key, item in node.value}
+    return None if isinstance(node, yaml.ScalarNode) and node.style is None and node.value in _NULLS else node.value
+
+
+def _scalar(node: yaml.Node, where: str) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise InputError(f"{where}: this value is nested too deeply. Give a value or a flat list.")
+    return str(node.value)

@@ -1,0 +1,1 @@
+"""The data reader: files to records, records to rows, rows to tokens."""

@@ -1,0 +1,46 @@
+"""Opening a text file in whichever Unicode encoding and line ending it has."""
+
+import codecs
+import gzip
+import io
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from shared.errors import InputError
+
+MAX_ROW_CHARACTERS = 2**24
+TOO_LONG = f"a row is longer than {MAX_ROW_CHARACTERS:,} characters"
+
+
+def open_text(path: Path, compressed: bool) -> TextIO:
+    binary: Any = gzip.open(path) if compressed else path.open("rb")  # noqa: SIM115 (the wrapper closes it)
+    head = binary.peek(4)[:4]
+    if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        encoding = "utf-32"
+    elif head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        encoding = "utf-16"
+    else:
+        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(head.find(0), "utf-8-sig")
+    return io.TextIOWrapper(binary, encoding, errors="strop-mark")
+
+
+# Bytes that do not decode become NUL, which no text file holds, so that the error can name their line.
+codecs.register_error("strop-mark", lambda error: ("\0", getattr(error, "end", 0)))
+
+
+def check_decoded(path: Path, text: str, line: int) -> None:
+    if (position := text.find("\0")) >= 0:
+        line += text.count("\n", 0, position)
+        raise InputError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.")
+
+
+def read_lines(path: Path, text: TextIO) -> Iterator[str]:
+    for number in itertools.count(1):
+        if not (line := text.readline(MAX_ROW_CHARACTERS + 1)):
+            return
+        check_decoded(path, line, number)
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputError(f"{path}, line {number}: {TOO_LONG}. Split it.")
+        yield line

@@ -1,0 +1,110 @@
+"""Recognising what a record is: Alpaca, ShareGPT, OpenAI messages, a question, a text or token ids."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from shared.data.messages import read_messages
+from shared.data.row import Message, Record, Row, UnusableRowError
+from shared.data.values import as_structure, as_text, check_nesting, normal_key, present_fields
+
+# For each role, the keys that can fill it, best first.
+_KEYS = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "turns", "input", "context"),
+    "input": ("input", "context"),
+    "answer": ("output", "response", "completion", "answer", "solution", "continuation"),
+    "system": ("system", "systemprompt"),
+    "tools": ("tools", "functions"),
+    "text": ("text",),
+}
+_DECISIVE = ("messages", "prompt", "text")
+
+
+class UnknownShapeError(UnusableRowError):
+    pass
+
+
+def has_known_fields(keys: Iterable[Any], columns: dict[str, str]) -> bool:
+    names = {normal_key(key) for key in keys}
+    wanted = {normal_key(columns[role]) for role in _DECISIVE if role in columns}
+    return bool(names & (wanted or {key for role in _DECISIVE for key in _KEYS[role]}))
+
+
+def to_rows(record: Record, columns: dict[str, str]) -> Iterator[Row]:
+    value = record.value
+    check_nesting(value)
+    if isinstance(value, str | list):
+        value = {"prompt" if isinstance(value, str) else "messages": value}
+    if not isinstance(value, dict):
+        raise UnusableRowError("it is not an object")
+    if not has_known_fields(value, columns):
+        raise UnknownShapeError("it has no known columns")
+    fields = present_fields(value)
+    # Self-Instruct keeps input and output one level down.
+    instances = fields.get("instances")
+    for instance in instances if isinstance(instances, list) else [{}]:
+        extra = present_fields(instance) if isinstance(instance, dict) else {}
+        yield _row(record.where, fields | extra, {normal_key(key) for key in value}, columns)
+
+
+def _assign_roles(fields: dict[str, Any], keys: set[str], columns: dict[str, str]) -> dict[str, Any]:
+    remaining = dict(fields)
+    roles = {role: remaining.pop(normal_key(name), None) for role, name in columns.items()}
+    mapped = any(role in columns for role in _DECISIVE)
+    for role, names in _KEYS.items():
+        if role in columns or (mapped and role in _DECISIVE):
+            continue
+        if role == "prompt" and keys & set(names[:-2]):
+            names = names[:-2]  # beside an empty question, the context is still only context
+        if name := next((name for name in names if name in remaining), None):
+            roles[role] = remaining.pop(name)
+    return {role: value for role, value in roles.items() if value is not None}
+
+
+def _row(where: str, fields: dict[str, Any], keys: set[str], columns: dict[str, str]) -> Row:
+    roles = _assign_roles(fields, keys, columns)
+    prompt, answer = roles.get("prompt"), roles.get("answer")
+    if "messages" in roles:
+        turns = as_structure(roles["messages"], "messages")
+    elif isinstance(prompt, list) and not isinstance(prompt[0], str | dict):
+        return Row(where, prompt_ids=_token_ids(prompt), answer_ids=_token_ids(answer or []))
+    elif prompt is not None:
+        turns = [*_history(fields), *_turns(prompt, "user"), *_turns(answer, "assistant")]
+        if "input" in roles and not isinstance(prompt, list):
+            turns[-2 if answer is not None else -1]["input"] = roles["input"]
+    elif "text" in roles:
+        return Row(where, text=as_text(roles["text"]))
+    else:
+        raise UnusableRowError("its prompt or text is empty")
+    messages = read_messages(turns)
+    if "system" in roles and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": as_text(roles["system"])})
+    return Row(where, messages, _tools(roles.get("tools")))
+
+
+def _turns(value: Any, role: str) -> list[Message]:
+    if value is None:
+        return []
+    if isinstance(value, list) and (role == "user" or isinstance(value[0], dict)):
+        return [turn if isinstance(turn, dict) else {"role": role, "content": turn} for turn in value]
+    return [{"role": role, "content": as_text(value)}]
+
+
+def _history(fields: dict[str, Any]) -> list[Message]:
+    pairs = as_structure(fields.get("history", []), "history")
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UnusableRowError("its history is not a list of [prompt, answer] pairs")
+    return [turn for asked, answered in pairs for turn in _turns(asked, "user") + _turns(answered, "assistant")]
+
+
+def _token_ids(value: Any) -> list[int]:
+    if not isinstance(value, list) or not all(type(item) is int and item >= 0 for item in value):
+        raise UnusableRowError("its token ids are not all whole numbers from 0 up")
+    return value
+
+
+def _tools(value: Any) -> list[Any] | None:
+    tools = as_structure(value, "tools") or []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise UnusableRowError("its tools are not a list of objects")
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None

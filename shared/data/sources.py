@@ -1,0 +1,88 @@
+"""What `--data` names: a file, a folder, a glob or a hub data set."""
+
+import glob
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from shared.data.records import SUFFIXES, read_records, suffix_of
+from shared.data.row import Record
+from shared.errors import InputError, OutsideError
+from shared.files import sha256
+
+SAMPLES = Path(__file__).parent.parent / "samples"
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(?::(?P<config>[\w.-]+)(?=:))?(?::(?P<split>\w+))?")
+_NOT_DATA = ("readme", "license", "licence", "dataset_info")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: tuple[Path, ...] = ()
+    revision: str | None = None  # of a hub data set
+
+    def fingerprint(self) -> dict[str, str]:
+        if self.revision:
+            return {self.name: self.revision}
+        # Samples go by name, so that a run still resumes after Strop was installed somewhere else.
+        return {
+            f"sample:{file.name}" if file.parent == SAMPLES else str(file.absolute()): sha256(file)
+            for file in self.files
+        }
+
+    def records(self, columns: dict[str, str]) -> Iterator[Record]:
+        if self.revision:
+            yield from _hub_records(self.name, self.revision)
+        for file in self.files:
+            yield from read_records(file, columns)
+
+
+def find_source(name: str) -> Source:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return Source(name, (path,))
+    if path.is_dir():
+        visible = (file for file in path.rglob("*") if not re.search(r"(^|/)[.~]", str(file.relative_to(path))))
+        files = [file for file in visible if suffix_of(file) in SUFFIXES and file.stem.lower() not in _NOT_DATA]
+    elif path.exists():
+        raise InputError(f"{name} is not a regular file. Save the data to a file, so that a run can read it again.")
+    else:
+        files = [Path(match) for match in glob.glob(str(path), recursive=True)]
+    if files := sorted(file for file in files if file.is_file()):
+        return Source(name, tuple(files))
+    if _HUB_NAME.fullmatch(name) and suffix_of(path) not in SUFFIXES and not path.parent.is_dir():
+        return Source(name, revision=_hub_revision(name))
+    raise InputError(f"No data at {name}. Name a {', '.join(SUFFIXES)} file, a folder of them, or a hub data set.")
+
+
+def _hub_revision(name: str) -> str:
+    from huggingface_hub import dataset_info
+    from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+
+    try:
+        return str(dataset_info(name.partition(":")[0], timeout=30).sha)
+    except (RepositoryNotFoundError, HFValidationError) as error:
+        raise InputError(
+            f"{name} is neither a file nor a hub data set that you may read. Check the name, and HF_TOKEN."
+        ) from error
+    except Exception as error:  # whichever HTTP library the hub client uses
+        raise OutsideError(
+            f"{name} is not a file, and the hub did not answer for it ({type(error).__name__}). "
+            "Check the name and the network."
+        ) from error
+
+
+def _hub_records(name: str, revision: str) -> Iterator[Record]:
+    import datasets
+
+    parts = _HUB_NAME.fullmatch(name)
+    assert parts
+    try:
+        rows = datasets.load_dataset(
+            parts["name"], parts["config"], split=parts["split"] or "train", revision=revision, streaming=True
+        )
+    except (ValueError, FileNotFoundError) as error:
+        raise InputError(f"{name}: {error} Name it as OWNER/NAME:CONFIG:SPLIT.") from error
+    for number, row in enumerate(rows, 1):
+        yield Record(f"{name}, row {number}", row)

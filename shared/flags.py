@@ -1,0 +1,93 @@
+"""Settings from the command line, the environment and a YAML file, in that order of precedence."""
+
+import argparse
+import inspect
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic_settings import EnvSettingsSource
+
+from shared import console
+from shared.config_file import read_config
+from shared.errors import InputError, did_you_mean, nearest
+from shared.settings import ENV_PREFIX, JobSettings, flag
+
+Settings = TypeVar("Settings", bound=JobSettings)
+_OTHER_VARIABLES = ("STROP_CONFIG", "STROP_TEST_DATA", "STROP_CACHE")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _build_parser(job: str, kind: type[JobSettings], recipes: Path) -> _Parser:
+    parser = _Parser(
+        prog=f"strop {job}",
+        usage="%(prog)s [--SETTING VALUE ...]",
+        description=kind.__doc__,
+        epilog=f"Each setting is also an environment variable ({ENV_PREFIX}EVAL_DATA), a key in the --config file "
+        "(eval_data) and a Make variable (EVAL_DATA). Flags beat the environment, which beats the file.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    own, common = parser.add_argument_group(job), parser.add_argument_group("every job")
+    names = ", ".join(sorted(path.stem for path in recipes.glob("*.yaml")))
+    common.add_argument("--config", metavar="FILE", help=f"A YAML file of settings, or a recipe: {names}.")
+    for name, field in kind.model_fields.items():
+        group = common if name in JobSettings.model_fields else own
+        text = (field.description or "").replace("%", "%%")
+        if field.default not in (None, {}) and field.default is not False:
+            text += f" Default: {field.default}."
+        if bool in (field.annotation, *get_args(field.annotation)):
+            # The optional value is for Make, which turns SMOKE=1 into --smoke=1.
+            group.add_argument(flag(name), nargs="?", const=True, metavar="BOOL", help=text)
+            group.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
+        else:
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            group.add_argument(flag(name), metavar="|".join(choices) or name.split("_")[-1].upper(), help=text)
+    return parser
+
+
+def parse_settings(job: str, kind: type[Settings], argv: Sequence[str]) -> Settings:
+    recipes = Path(inspect.getfile(kind)).with_name("recipes")
+    parsed, unknown = _build_parser(job, kind, recipes).parse_known_args(argv)
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        hint = did_you_mean(name, map(flag, [*kind.model_fields, "config"]))
+        raise InputError(f"{job} has no setting {name}.{hint} See `strop {job} --help`.")
+    flags = vars(parsed)
+    config = flags.pop("config", os.environ.get("STROP_CONFIG"))
+    _check_environment(job, kind)
+    environment = EnvSettingsSource(kind)()
+    from_file = read_config(config, recipes, list(kind.model_fields)) if config else {}
+
+    origins = {name: f"{name} in {config}" for name in from_file}
+    origins |= {name: ENV_PREFIX + name.upper() for name in environment} | {name: flag(name) for name in flags}
+    try:
+        settings = kind(**from_file | environment | flags)
+        return kind(**from_file | environment | kind.SMOKE | flags) if settings.smoke else settings
+    except ValidationError as error:
+        raise InputError("\n".join(_describe(problem, origins) for problem in error.errors())) from error
+
+
+def _check_environment(job: str, kind: type[JobSettings]) -> None:
+    known = [name.upper() for name in kind.model_fields]
+    for variable in os.environ:
+        name = variable.removeprefix(ENV_PREFIX)
+        if name == variable or name.upper() in known or variable in _OTHER_VARIABLES:
+            continue
+        if match := nearest(name, known, cutoff=0.8):
+            raise InputError(f"{job} has no setting {variable}. Did you mean {ENV_PREFIX}{match}?")
+        console.warn(f"{variable} is set, but {job} has no such setting.")
+
+
+def _describe(problem: Any, origins: dict[str, str]) -> str:
+    message: str = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return message
+    name = problem["loc"][0]
+    return f"{origins.get(name, flag(name))} is {problem['input']!r:.80}: {message[0].lower()}{message[1:]}."

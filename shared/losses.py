@@ -1,0 +1,68 @@
+"""Losses over the vocabulary that never hold all the logits at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
+
+
+def _kl_pass(
+    hidden: Tensor, head: Tensor, teacher_hidden: Tensor, teacher_head: Tensor, with_gradient: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    kl = hidden.new_empty(len(hidden), dtype=torch.float32)
+    agrees = hidden.new_empty(len(hidden), dtype=torch.bool)
+    gradient = torch.empty_like(hidden) if with_gradient else None
+    for part in logit_chunks(len(hidden), head):
+        ours = (hidden[part].to(head.dtype) @ head.T).log_softmax(-1, dtype=torch.float32)
+        theirs = (teacher_hidden[part].to(head.dtype) @ teacher_head.T).log_softmax(-1, dtype=torch.float32)
+        wanted = theirs.exp()
+        if gradient is None:
+            agrees[part] = ours.max(-1).indices == theirs.max(-1).indices
+        kl[part] = theirs.sub_(ours).mul_(wanted).sum(-1)
+        if gradient is not None:
+            gradient[part] = ours.exp_().sub_(wanted).to(head.dtype) @ head
+    return kl, agrees, gradient
+
+
+class _ChunkedKL(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist, so that backward needs none of them."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, teacher_hidden: Tensor, teacher_head: Tensor) -> Tensor:
+        kl, _, gradient = _kl_pass(hidden, head, teacher_hidden, teacher_head, with_gradient=True)
+        ctx.save_for_backward(gradient)
+        return kl
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.saved_tensors[0] * upstream[:, None], None, None, None
+
+
+def logit_chunks(tokens: int, head: Tensor) -> list[slice]:
+    """Runs of tokens whose logits fit a fixed budget: the larger the vocabulary, the shorter the run."""
+    step = max(1, _LOGITS_AT_ONCE[head.device.type] // len(head))
+    return [slice(start, start + step) for start in range(0, tokens, step)]
+
+
+def kl_divergence(hidden: Tensor, head: Tensor, teacher_hidden: Tensor, teacher_head: Tensor) -> Tensor:
+    """KL(teacher || student) per token from normed states; differentiable in `hidden` alone."""
+    if hidden.requires_grad:
+        kl: Tensor = _ChunkedKL.apply(hidden, head, teacher_hidden, teacher_head)
+        return kl
+    return kl_and_agreement(hidden, head, teacher_hidden, teacher_head)[0]
+
+
+@torch.no_grad()
+def kl_and_agreement(
+    hidden: Tensor, head: Tensor, teacher_hidden: Tensor, teacher_head: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Per token: KL(teacher || student), and whether both rank the same token first."""
+    return _kl_pass(hidden, head, teacher_hidden, teacher_head, with_gradient=False)[:2]
+
+
+def relative_distance(state: Tensor, target: Tensor) -> Tensor:
+    """|state - target| / |target| per token."""
+    target = target.float()
+    return torch.linalg.vector_norm(state - target, dim=-1) / torch.linalg.vector_norm(target, dim=-1).clamp_min(1e-12)

@@ -1,0 +1,103 @@
+"""Finding a model on disk or on the hub, and opening its config and tokenizer."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+
+from shared.errors import InputError, OutsideError
+from shared.files import sha256
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model whose small files are at hand. Its weights are fetched only when they are needed."""
+
+    name: str
+    folder: Path
+    revision: str | None  # the hub commit; None for a local folder
+    config: Any  # of the text model, where the checkpoint also has a vision tower
+    tokenizer: Any  # None where the model has none
+    stop_ids: list[int]
+
+    def weight_files(self) -> list[Path]:
+        index = self.folder / "model.safetensors.index.json"
+        names = sorted(set(_read_json(index).get("weight_map", {}).values())) or ["model.safetensors"]
+        if self.revision and not all((self.folder / name).exists() for name in names):
+            _download(self.name, names, self.revision)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise InputError(
+                    f"--model {self.name} lacks {name}. Only safetensors weights are read: "
+                    "complete the download, or save the model with save_pretrained()."
+                )
+        return [self.folder / name for name in names]
+
+    def fingerprint(self) -> dict[str, str]:
+        """What a resumed run compares, to know that this is still the same model."""
+        if self.revision:
+            return {self.name: self.revision}
+        files = {file for pattern in (*_SMALL_FILES, "*.safetensors") for file in self.folder.glob(pattern)}
+        return {str(file): sha256(file) for file in sorted(files)}
+
+
+def open_model(name: str, trust_remote_code: bool = False) -> ModelSource:
+    transformers.logging.set_verbosity_error()
+    folder, revision = Path(name).expanduser().absolute(), None
+    if not folder.exists() and not name.startswith(("/", ".", "~")):
+        folder = _download(name, _SMALL_FILES + ["*.py"] * trust_remote_code)
+        revision = folder.name
+    if not (folder / "config.json").is_file():
+        hint = " A GGUF file goes in --student." if name.endswith(".gguf") else ""
+        raise InputError(f"--model {name} has no config.json. Name a hub model or a transformers folder.{hint}")
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = None
+        if any((folder / file).exists() for file in _TOKENIZER_FILES):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the loaders raise anything from KeyError to plain Exception on a bad file
+        raise InputError(f"--model {name}: its config or tokenizer does not load: {error}") from error
+    text_config = config.get_text_config()
+    if quantization := getattr(config, "quantization_config", None):
+        text_config.quantization_config = quantization
+    if tokenizer is not None and (top := max(tokenizer.get_vocab().values())) >= text_config.vocab_size:
+        raise InputError(
+            f"--model {name}: its tokenizer has the id {top}, beyond the embedding's {text_config.vocab_size} rows. "
+            "Use the tokenizer that the model was trained with."
+        )
+    return ModelSource(name, folder, revision, text_config, tokenizer, _stop_ids(folder, text_config, tokenizer))
+
+
+def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> list[int]:
+    declared = _read_json(folder / "generation_config.json").get("eos_token_id", config.eos_token_id)
+    stops = [*(declared if isinstance(declared, list) else [declared]), getattr(tokenizer, "eos_token_id", None)]
+    return [stop for stop in dict.fromkeys(stops) if stop is not None and stop < config.vocab_size]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a JSON object: {error}. Restore it from the original model.") from error
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    try:
+        return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns)))
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+        raise InputError(
+            f"--model {name} is neither a folder nor a hub model that you may read. "
+            "Check the name, and set HF_TOKEN for a private or gated model."
+        ) from error
+    except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
+        raise OutsideError(
+            f"Cannot download {name} from the hub ({type(error).__name__}). "
+            "Check the network and the name, or give --model a local folder."
+        ) from error

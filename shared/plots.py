@@ -1,0 +1,32 @@
+"""Line plots that sit inside a report's page."""
+
+import base64
+import io
+from dataclasses import dataclass
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    x_label: str
+    y_label: str
+    series: dict[str, list[tuple[float, float]]]
+
+    def data_uri(self) -> str:
+        figure = Figure(figsize=(5.6, 3.2), layout="constrained")
+        axes = figure.subplots()
+        for name, points in self.series.items():
+            if points:
+                axes.plot(*zip(*points, strict=True), marker="o" if len(points) <= 70 else "", ms=3.5, label=name)
+        axes.set(xlabel=self.x_label, ylabel=self.y_label)
+        axes.set_ylim(bottom=0)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.legend(frameon=False)
+        image = io.BytesIO()
+        figure.savefig(image, format="svg", metadata={"Date": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

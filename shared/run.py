@@ -1,0 +1,101 @@
+"""A run in progress: its checkpoint folder, its log of metrics, and its end."""
+
+import json
+import shutil
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shared import console
+from shared.errors import EXIT_CHECK
+from shared.files import sha256, write_text
+from shared.report import Report, environment, json_safe, print_summary, write_report
+from shared.run_folder import claim
+from shared.settings import JobSettings
+
+
+@dataclass
+class Run:
+    job: str
+    settings: JobSettings
+    inputs: dict[str, str]
+    hardware: str
+    folder: Path
+    _started: float = field(default_factory=time.monotonic)
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / "checkpoint"
+
+    @property
+    def cache(self) -> Path:
+        """For large files that can be made again. It is removed when the run ends."""
+        return self.checkpoint / "cache"
+
+    def log(self, stage: str, step: int, **values: Any) -> None:
+        with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(json_safe({"stage": stage, "step": step, **values})) + "\n")
+
+    def history(self, stage: str | None = None) -> list[dict[str, Any]]:
+        """What was logged. A step that was repeated after a resume counts once."""
+        entries = {}
+        with suppress(FileNotFoundError), (self.folder / "metrics.jsonl").open(encoding="utf-8") as file:
+            for line in file:
+                with suppress(ValueError):  # a kill can cut the last line short
+                    entry = json.loads(line)
+                    entries[entry["stage"], entry["step"]] = entry
+        return [entry for entry in entries.values() if stage in (None, entry["stage"])]
+
+    def _tidy_log(self) -> None:
+        write_text(self.folder / "metrics.jsonl", "".join(json.dumps(entry) + "\n" for entry in self.history()))
+
+    def finish(self, report: Report, outputs: dict[str, Path]) -> int:
+        """Give the outputs their final names if the checks passed, write the report, and return the exit code."""
+        published = {}
+        for name, candidate in outputs.items():
+            if report.passed:
+                published[name] = sha256(candidate.replace(self.folder / name))
+            else:
+                report.notes.append(f"A check failed, so there is no {name}. The rejected file is {candidate}.")
+        report.metrics["seconds"] = round(time.monotonic() - self._started, 1)
+        status = "dry-run" if self.settings.dry_run else "passed" if report.passed else "failed"
+        heading = {
+            "job": self.job,
+            "status": status,
+            "settings": self.settings.recorded(),
+            "environment": {"hardware": self.hardware} | environment(),
+            "inputs": self.inputs,
+            "outputs": published,
+        }
+        self._tidy_log()
+        write_report(self.folder, report, heading)
+        shutil.rmtree(self.cache, ignore_errors=True)
+        print_summary(report)
+        files = ", ".join(str(self.folder / name) for name in (*published, "report.html"))
+        console.say(f"{self.job} {status}: {files}", "bold")
+        return 0 if report.passed else EXIT_CHECK
+
+
+@contextmanager
+def open_run(
+    job: str, settings: JobSettings, inputs: dict[str, str], hardware: str, outputs: Collection[str]
+) -> Iterator[Run]:
+    """`inputs` maps each input to a fingerprint, and `outputs` names what the job will put in the folder."""
+    with claim(job, settings, inputs, outputs) as folder:
+        run = Run(job, settings, inputs, hardware, folder)
+        if not settings.dry_run:
+            run.cache.mkdir(parents=True, exist_ok=True)
+        run._tidy_log()
+        yield run
+
+
+def finish_dry_run(job: str, settings: JobSettings, inputs: dict[str, str], hardware: str, report: Report) -> int:
+    """A dry run leaves a report only where `--out` asks for one."""
+    if not settings.out:
+        print_summary(report)
+        return 0
+    with open_run(job, settings, inputs, hardware, ()) as run:
+        return run.finish(report, {})

@@ -1,0 +1,54 @@
+"""Tensors on disk: checkpoints, and mapped scratch space that the kernel may page out."""
+
+import json
+import math
+import mmap
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from shared import console
+from shared.errors import OutsideError
+from shared.files import atomic
+
+CHECKPOINT_FORMAT = "1"
+
+
+def scratch_tensor(folder: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A tensor backed by a nameless file in `folder`, which goes away with it."""
+    count = math.prod(shape)
+    size = max(count, 1) * dtype.itemsize
+    with tempfile.TemporaryFile(dir=folder) as file:
+        # With the space reserved, a full disk is an error here rather than a SIGBUS later.
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+        else:
+            file.truncate(size)
+        return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype)[:count].view(shape)
+
+
+def save_checkpoint(path: Path, tensors: dict[str, Tensor], **notes: Any) -> None:
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic(path) as partial:
+        try:
+            save_file(on_cpu, partial, {"format": CHECKPOINT_FORMAT, "notes": json.dumps(notes)})
+        except SafetensorError as error:
+            raise OutsideError(f"Cannot write {path}: {error}. Free some disk space and run again.") from error
+
+
+def load_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+    """The mapped tensors and the notes, or None when that work has to be done (again)."""
+    if not path.exists():
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.offset_keys()}, json.loads(file.metadata()["notes"])
+    except SafetensorError as error:
+        console.warn(f"{path} is damaged ({error}); doing that part again.")
+        return None
