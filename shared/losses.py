@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
+LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
 
 
 def _kl_pass(
@@ -42,7 +42,7 @@ class _ChunkedKL(torch.autograd.Function):
 
 def logit_chunks(tokens: int, head: Tensor) -> list[slice]:
     """Runs of tokens whose logits fit a fixed budget: the larger the vocabulary, the shorter the run."""
-    step = max(1, _LOGITS_AT_ONCE[head.device.type] // len(head))
+    step = max(1, LOGITS_AT_ONCE[head.device.type] // len(head))
     return [slice(start, start + step) for start in range(0, tokens, step)]
 
 

@@ -1,6 +1,6 @@
 """Scoring students against the teacher, in one pass over the layers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,7 +31,7 @@ def spaced_layers(depth: int, count: int) -> list[int]:
 
 @torch.no_grad()
 def compare(
-    teacher: Network, students: dict[str, Network], batches: Sequence[Batch], scratch: Path, label: str
+    teacher: Network, students: Mapping[str, Network], batches: Sequence[Batch], scratch: Path, label: str
 ) -> dict[str, Scores]:
     tokens = sum(len(batch.scored) for batch in batches)
     theirs = States(teacher, batches, scratch)

@@ -26,6 +26,7 @@ from shared.models import ModelSource
 @dataclass(frozen=True)
 class Plan:
     layers: list[int]
+    slots: dict[str, Slot]  # the teacher's
     format: TensorType
     student: Gguf | None
     metadata: dict[str, Value]
@@ -38,6 +39,12 @@ class Plan:
     def refines_only(self) -> bool:
         """Whether the starting file has the student's very values."""
         return self.student is not None and not self.fresh
+
+    @property
+    def keeps_layout(self) -> bool:
+        """Whether the starting file is the student, byte for byte."""
+        tensors = self.student.tensors if self.student else {}
+        return self.refines_only and self.specs == {name: packed.spec for name, packed in tensors.items()}
 
 
 def make_plan(settings: QatSettings, source: ModelSource) -> Plan:
@@ -75,7 +82,7 @@ def make_plan(settings: QatSettings, source: ModelSource) -> Plan:
         metadata = {key: item for key, item in metadata.items() if not key.startswith(rotation.PREFIX)}
         metadata |= rotated.metadata(has_head=HEAD in specs)
     parts = frozenset(part for name in fresh for part in merged.parts_of(name))
-    return Plan(layers, kind, student, metadata, specs, rotated, parts, parts | trained)
+    return Plan(layers, slots, kind, student, metadata, specs, rotated, parts, parts | trained)
 
 
 def _check_widths(specs: dict[str, Spec]) -> None:

@@ -17,9 +17,9 @@ from jobs.qat.network import MIXER_NORM, MLP_NORM, Network
 from jobs.qat.student import Student
 from jobs.qat.training.rounding import damped, ridge, round_with_feedback
 
-RIDGE = 0.05  # pulls the solution towards the teacher's weights where the tokens say little
-HD = 0.1
-GD = 0.5
+_RIDGE = 0.05  # pulls the solution towards the teacher's weights where the tokens say little
+_INPUT_DAMPING = 0.1
+_OUTPUT_DAMPING = 0.5  # the Fisher matrices come from few tokens, so their diagonals count for more
 _TABLE_DAMPING = 1.0
 
 # For each batch: a matrix's inputs, what they should be mapped to, and each token's importance.
@@ -36,9 +36,10 @@ def initialise_block(
     targets: States,
     batches: Sequence[Batch],
 ) -> dict[str, Tensor]:
-    """Round the matrices that `fishers` names, update the student, and return their latents.
+    """Round the block's matrices, update the student, and return their latents.
 
     `ours` and `theirs` stand before the layer; `halfway` and `targets` are the teacher's states in and after it.
+    `fishers` is emptied on the way, because at 27B it holds gigabytes.
     """
     layer, teacher = ours.layer, theirs.network
     teacher_weights, latents = teacher.block(layer), {}
@@ -63,17 +64,16 @@ def initialise_block(
             yield x, missing, batch.real.to(x.device) / targets[batch].square().sum(-1).clamp_min(1e-12)
 
     def fit(slots: list[Slot], samples: Samples, given_outputs: bool) -> None:
-        if not (slots := [slot for slot in slots if slot.name in fishers]):
-            return
         moments, cross = _moments(samples)
-        factor = torch.linalg.cholesky(damped(moments, RIDGE))
+        factor = torch.linalg.cholesky(damped(moments, _RIDGE))
         for slot in slots:
             original = teacher.weight(teacher.slots[slot.name])
-            wanted = (cross if given_outputs else original @ cross) + ridge(moments, RIDGE) * original
+            wanted = (cross if given_outputs else original @ cross) + ridge(moments, _RIDGE) * original
             solved = torch.cholesky_solve(wanted.T, factor).T
             fisher = fishers.pop(slot.name)
-            fisher.diagonal().mul_(1 + GD)
-            latents[slot.name], data = _round(student, slot, solved, damped(moments, HD), damped(fisher, 0.01))
+            fisher.diagonal().mul_(1 + _OUTPUT_DAMPING)
+            inputs, outputs = damped(moments, _INPUT_DAMPING), damped(fisher, 0.01)
+            latents[slot.name], data = _round(student, slot, solved, inputs, outputs)
             student.update({slot.name: data})
 
     fit(stages[0], readers(MIXER_NORM, ours, theirs), given_outputs=False)

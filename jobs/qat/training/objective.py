@@ -14,7 +14,7 @@ from shared.losses import kl_divergence, relative_distance
 from shared.storage import scratch_tensor
 
 
-def teacher_targets(teacher: Network, batches: Sequence[Batch], taps: list[int], scratch: Path) -> dict[str, Tensor]:
+def teacher_targets(teacher: Network, batches: Sequence[Batch], taps: list[int], scratch: Path) -> list[Tensor]:
     """The teacher's states at the tapped layers, before the final norm: [tap, scored token, width] by batch."""
     sizes, width = [len(taps) * len(batch.scored) for batch in batches], teacher.config.hidden_size
     parts = scratch_tensor(scratch, (sum(sizes), width), teacher.compute.dtype).split(sizes)
@@ -25,7 +25,7 @@ def teacher_targets(teacher: Network, batches: Sequence[Batch], taps: list[int],
         if layer in taps:
             for batch, target in zip(batches, targets, strict=True):
                 target[taps.index(layer)] = batch.at_scored(states[batch])
-    return {str(index): target for index, target in enumerate(targets)}
+    return targets
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from shared.storage import scratch_tensor
 
 def probe_gradients(
     teacher: Network, batches: Sequence[Batch], layers: list[int], scratch: Path, seed: int
-) -> dict[str, Tensor]:
+) -> list[Tensor]:
     """Gradients at the layers' outputs whose second moments are the Fisher matrices: [layer, position] by batch."""
     last, generator = teacher.depth - 1, torch.Generator(teacher.compute.device).manual_seed(seed)
     sizes = [len(layers) * batch.ids.numel() for batch in batches]
@@ -35,7 +35,7 @@ def probe_gradients(
         probe = _softmax_probe(normed.detach(), teacher.head, generator)
         gradients = torch.autograd.grad(normed, [outputs[layer] for layer in layers], probe)
         place.copy_(torch.stack(gradients).view_as(place))
-    return {str(index): place.unflatten(0, (len(layers), -1)) for index, place in enumerate(kept)}
+    return [place.unflatten(0, (len(layers), -1)) for place in kept]
 
 
 def _softmax_probe(normed: Tensor, head: Tensor, generator: torch.Generator) -> Tensor:

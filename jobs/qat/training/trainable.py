@@ -57,14 +57,13 @@ class Trainable:
     def overrides(self) -> dict[str, Callable[[], Tensor]]:
         return {name: lambda name=name: self._weight(name) for name in self.factors}  # type: ignore[misc]
 
-    def optimizer(self, scale_lr: float, norm_lr: float, code_lr: float = 0.0) -> torch.optim.Optimizer:
+    def optimizer(self, lr: float, code_lr: float) -> torch.optim.Optimizer:
         groups = [
-            {"params": [factor for factor in self.factors.values() if factor.ndim > 1], "peak_lr": scale_lr},
-            {"params": [factor for factor in self.factors.values() if factor.ndim == 1], "peak_lr": norm_lr},
+            {"params": list(self.factors.values()), "peak_lr": lr},
             {"params": list(self.latents.values()), "peak_lr": code_lr},
         ]
         # Gradients here can be as small as 1e-10, where Adam's usual epsilon would stall it.
-        return torch.optim.Adam(groups, betas=BETAS, eps=1e-15, fused=True)
+        return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
 
     def step(self, optimizer: torch.optim.Optimizer, rate: float) -> None:
         """Apply the gradients at this share of the peak learning rates."""
@@ -83,9 +82,6 @@ class Trainable:
             value, kind = self._value(name), self._student.tensors[name].type
             data[name] = (codecs.pack(value, kind) if isinstance(value, Ternary) else codecs.encode(value, kind)).data
         return data
-
-
-BETAS = (0.9, 0.99)
 
 
 def schedule(step: int, steps: int) -> float:

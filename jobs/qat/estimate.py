@@ -1,0 +1,48 @@
+"""What a run will need, from the model's shapes alone."""
+
+import math
+
+from jobs.qat.gguf.layout import Slot
+from jobs.qat.plan import Plan
+from jobs.qat.settings import QatSettings
+from shared.device import Compute
+from shared.losses import LOGITS_AT_ONCE
+from shared.models import ModelSource
+
+_LIBRARIES = 0.6e9  # Python, torch and transformers; about as much as a CUDA context
+
+
+def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Compute) -> dict[str, int]:
+    """Peak bytes on the device, mapped files aside, and bytes on disk in the run folder."""
+    config, item = source.config, compute.dtype.itemsize
+    width, depth = config.hidden_size, config.num_hidden_layers
+
+    def matrices(layer: int) -> list[Slot]:
+        return [slot for slot in plan.slots.values() if slot.layer == layer and slot.role == "matrix"]
+
+    block = max(sum(math.prod(slot.shape) for slot in matrices(layer)) for layer in range(depth))
+    fishers = max(sum(slot.shape[0] ** 2 for slot in matrices(layer)) for layer in plan.layers)
+    widest, trained = max(width, config.intermediate_size), block * len(plan.layers)
+    file = sum(kind.size(shape) for kind, shape in plan.specs.values())
+    head, logits = config.vocab_size * width, 16 * LOGITS_AT_ONCE[compute.device.type]
+    tokens = max(settings.batch_tokens, settings.max_length)
+    activations = item * tokens * (5 * widest + 12 * width)
+
+    initialising = 4 * (fishers + 6 * widest**2 + 3 * block)
+    block_training = 32 * block + activations
+    held = 1 if settings.recompute else depth - plan.layers[0]
+    moving = trained * (20 / plan.format.group + 16 * bool(settings.end_to_end_code_lr))
+    end_to_end = held * (12 * block + activations) + 8 * tokens * width * depth + moving + logits
+    evaluating = 2 * 4 * head + 12 * block + logits
+    stage = max(initialising, block_training, end_to_end if settings.steps else 0)
+    resident = file if compute.device.type == "cuda" else trained / 4
+
+    step_tokens = settings.steps * settings.batch_tokens
+    taps = min(depth, settings.distance_layers) if settings.alpha else 1
+    targets = step_tokens * width * (2 * taps * item + 4)  # they stand twice while they are saved
+    gradients = 2 * 2 * settings.sensitivity_tokens * len(plan.layers) * width
+    decoded = 0 if compute.device.type == "cuda" else item * block * depth  # for generating
+    return {
+        "memory_bytes": int(_LIBRARIES + resident + max(2 * item * head + stage, evaluating)),
+        "disk_bytes": int(3 * file + 5 * 4 * settings.block_tokens * width + targets + gradients + decoded),
+    }

@@ -1,0 +1,20 @@
+"""Keeping the state that did best on the validation rows."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass
+class Best:
+    data: dict[str, Tensor]  # the bytes of each trained tensor
+    history: dict[str, float]  # the loss of every state so far
+
+    def offer(self, name: str, loss: float, data: dict[str, Tensor]) -> bool:
+        """Whether this state is the best so far. One whose loss is not finite never is."""
+        better = math.isfinite(loss) and not any(earlier <= loss for earlier in self.history.values())
+        self.history[name] = loss
+        if better:
+            self.data = {name: tensor.cpu() for name, tensor in data.items()}
+        return better

@@ -1,0 +1,116 @@
+"""Layer by layer: each block learns to turn the student's own input into the teacher's output."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from jobs.qat.batches import Batch, States, first_tokens
+from jobs.qat.gguf import codecs
+from jobs.qat.network import Weights
+from jobs.qat.training.best import Best
+from jobs.qat.training.initialise import initialise_block
+from jobs.qat.training.rounding import damped
+from jobs.qat.training.sensitivity import Sensitivity, measure_block, probe_gradients
+from jobs.qat.training.setup import Training
+from jobs.qat.training.trainable import Trainable, schedule
+from shared import console
+from shared.losses import relative_distance
+from shared.storage import load_checkpoint, save_checkpoint
+
+_FISHER_DAMPING = 0.3  # it is measured on few tokens, so no direction is taken to be free
+_NUDGE = 0.45  # how near to a threshold the latent of an existing code may start
+
+
+def train_blocks(training: Training) -> None:
+    """Train the planned layers in order. Those that have a checkpoint are loaded."""
+    student, settings, run = training.student, training.settings, training.run
+    layers = list(training.plan.layers)
+    while layers and (saved := load_checkpoint(run.checkpoint / f"layer-{layers[0]}.safetensors")):
+        student.update(saved[0])
+        layers.pop(0)
+    if not layers:
+        return
+    probed = first_tokens(training.block_batches, settings.sensitivity_tokens)
+    probe = partial(probe_gradients, training.teacher, probed, training.plan.layers, run.cache, settings.seed)
+    gradients = training.cached("sensitivity", probed, probe)
+    batches = [*training.block_batches, *training.validation]
+    ours, theirs = States(student, batches, run.cache), States(training.teacher, batches, run.cache)
+    for layer in layers:
+        ours.advance_to(layer)
+        theirs.advance_to(layer)
+        at_layer = {batch: each[training.plan.layers.index(layer)] for batch, each in gradients.items()}
+        best, theirs = _train_block(training, ours, theirs, at_layer)
+        run.log("block", layer, **best.history)
+        save_checkpoint(run.checkpoint / f"layer-{layer}.safetensors", best.data)
+        console.say(f"Layer {layer}: validation loss " + ", ".join(f"{v:.4g} {k}" for k, v in best.history.items()))
+
+
+def _train_block(
+    training: Training, ours: States, theirs: States, gradients: dict[Batch, Tensor]
+) -> tuple[Best, States]:
+    """Leave the student with the block's best state. Also returns the teacher's states after the block."""
+    student, settings, layer = training.student, training.settings, ours.layer
+    matrices, slots = student.layer_slots(layer, "matrix"), student.layer_slots(layer, "matrix", "norm")
+    sensitivity = measure_block(theirs, gradients, matrices)
+    halfway = theirs.fork(theirs.batches).through_mixer()
+    targets = halfway.fork(theirs.batches).advance_to(layer + 1)
+    loss = _BlockLoss(ours, targets, sensitivity, damped(sensitivity.fisher, _FISHER_DAMPING), settings.alpha)
+
+    # A finished student's later layers have adapted to this one, so there only the whole model can judge a change.
+    judge: Callable[[], float] = partial(loss.mean, training.validation)
+    if training.plan.refines_only:
+        judge = partial(training.objective.mean, training.validation, ours)
+    best = Best({slot.name: student.tensors[slot.name].data for slot in slots}, {"start": judge()})
+
+    latents = initialise_block(student, sensitivity.matrices, ours, theirs, halfway, targets, training.block_batches)
+    initialised = {slot.name: student.tensors[slot.name].data for slot in slots}
+    if not best.offer("initialised", judge(), initialised):
+        student.update(best.data)
+        latents = {slot.name: _latents_of_codes(training, slot.name) for slot in matrices}
+
+    trainable = Trainable(student, slots, latents)
+    optimizer = trainable.optimizer(settings.block_lr, settings.code_lr)
+    steps = training.block_batches * settings.block_epochs
+    for step, batch in enumerate(console.track(steps, f"Layer {layer}")):
+        (loss.total(batch, student.block(layer, trainable.overrides)) / batch.tokens).backward()
+        trainable.step(optimizer, schedule(step, len(steps)))
+    if steps:
+        student.update(trained := trainable.packed())
+        best.offer("trained", judge(), trained)
+    student.update(best.data)
+    return best, targets
+
+
+@dataclass(frozen=True)
+class _BlockLoss:
+    """The objective as one block sees it: the KL to second order, and the distance at its own output."""
+
+    inputs: States
+    targets: States
+    sensitivity: Sensitivity
+    fisher: Tensor
+    alpha: float
+
+    def total(self, batch: Batch, weights: Weights) -> Tensor:
+        output = self.inputs.network.run_block(self.inputs.layer, weights, self.inputs[batch]).flatten(0, 1)
+        target = self.targets[batch].flatten(0, 1)
+        error = (output - target) / target.norm(dim=-1, keepdim=True).clamp_min(1e-12)
+        each = (error @ self.fisher * error).sum(-1) / 2 + self.alpha * relative_distance(output, target)
+        return each @ self.sensitivity.token_weights(batch)
+
+    @torch.no_grad()
+    def mean(self, batches: Sequence[Batch]) -> float:
+        weights = self.inputs.network.block(self.inputs.layer)
+        total = torch.stack([self.total(batch, weights) for batch in batches]).sum()
+        return total.item() / sum(len(batch.scored) for batch in batches)
+
+
+def _latents_of_codes(training: Training, name: str) -> Tensor:
+    """Latents that round to the present codes, and lean towards the teacher's weights."""
+    codes, scales = codecs.unpack(training.student.packed(name))
+    wanted = training.student.slots[name].to_file(training.teacher.weight(training.teacher.slots[name]))
+    lean = (wanted.view(codes.shape) / scales - codes).nan_to_num(0, 0, 0)
+    return codes + _NUDGE * lean.clamp(-1, 1)

@@ -1,0 +1,89 @@
+"""The last stage: scales and norm gains of all trained layers at once, on the real objective."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from jobs.qat.batches import States
+from jobs.qat.gguf import codecs
+from jobs.qat.training.best import Best
+from jobs.qat.training.setup import Training
+from jobs.qat.training.trainable import Trainable, schedule
+from shared import console, signals
+from shared.storage import load_checkpoint, save_checkpoint
+
+
+def train_end_to_end(training: Training) -> None:
+    """Leave the student with the state that did best on the validation rows, which may be the one it had."""
+    student, settings, run, batches = training.student, training.settings, training.run, training.step_batches
+    if not batches:
+        return
+    path = run.checkpoint / "end-to-end.safetensors"
+    saved = load_checkpoint(path)
+    if saved and saved[1]["step"] == len(batches):
+        student.update(_section(saved[0], "best"))
+        return
+
+    slots = [slot for slot in student.slots.values() if slot.name in training.plan.trained and slot.role != "table"]
+    latents = {}
+    if settings.end_to_end_code_lr:
+        # Latents start in the middle of their code, so that only a steady gradient flips one.
+        matrices = (slot.name for slot in slots if slot.role == "matrix")
+        latents = {name: codecs.unpack(student.packed(name)).codes.float() for name in matrices}
+    trainable = Trainable(student, slots, latents)
+    optimizer = trainable.optimizer(settings.lr, settings.end_to_end_code_lr)
+    objective = training.objective
+    states = States(student, list(objective.targets), run.cache).advance_to(training.plan.layers[0])
+
+    def validate(step: int) -> float:
+        loss = objective.mean(training.validation, states, trainable.overrides)
+        run.log("validation", step, loss=loss)
+        console.say(f"Step {step}/{len(batches)}: validation loss {loss:.4g}")
+        return loss
+
+    if saved:
+        done, best = saved[1]["step"], Best(_section(saved[0], "best"), saved[1]["history"])
+        _restore(optimizer, saved[0])
+    else:
+        done, best = 0, Best({}, {"0": validate(0)})
+    losses: dict[int, Tensor] = {}  # read only at checkpoints, which spares a device sync in each step
+    with signals.deferred() as received:
+        for step in console.track(range(done + 1, len(batches) + 1), "End to end"):
+            batch = batches[step - 1]
+            loss = objective.total(batch, states, trainable.overrides) / len(batch.scored)
+            loss.backward()
+            trainable.step(optimizer, schedule(step - 1, len(batches)))
+            losses[step] = loss.detach()
+            if due := step % settings.validate_every == 0 or step == len(batches):
+                best.offer(str(step), validate(step), trainable.packed())
+            if due or received:
+                for logged in list(losses):
+                    run.log("end_to_end", logged, loss=losses.pop(logged).item())
+                _save(path, optimizer, best, step)
+                if received:
+                    break
+    student.update(best.data)
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _section(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.partition("/")[2]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}/")}
+
+
+def _save(path: Path, optimizer: torch.optim.Optimizer, best: Best, step: int) -> None:
+    tensors = {f"best/{name}": data for name, data in best.data.items()}
+    for index, parameter in enumerate(_parameters(optimizer)):
+        tensors[f"value/{index}"] = parameter
+        tensors |= {f"{index}/{key}": moment for key, moment in optimizer.state[parameter].items()}
+    save_checkpoint(path, tensors, step=step, history=best.history)
+
+
+def _restore(optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:
+    for index, parameter in enumerate(_parameters(optimizer)):
+        parameter.detach().copy_(tensors[f"value/{index}"])
+        moments = _section(tensors, str(index))
+        optimizer.state[parameter] = {key: moment.to(parameter.device, copy=True) for key, moment in moments.items()}

@@ -1,0 +1,55 @@
+"""What the training stages share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from torch import Tensor
+
+from jobs.qat.batches import Batch, first_tokens
+from jobs.qat.evaluate import spaced_layers
+from jobs.qat.network import Network
+from jobs.qat.plan import Plan
+from jobs.qat.settings import QatSettings
+from jobs.qat.student import Student
+from jobs.qat.training.objective import Objective, teacher_targets
+from shared.run import Run
+from shared.storage import load_checkpoint, save_checkpoint
+
+
+@dataclass
+class Training:
+    settings: QatSettings
+    plan: Plan
+    teacher: Network
+    student: Student
+    batches: list[Batch]
+    validation: list[Batch]
+    run: Run
+
+    @cached_property
+    def block_batches(self) -> list[Batch]:
+        return first_tokens(self.batches, self.settings.block_tokens)
+
+    @cached_property
+    def step_batches(self) -> list[Batch]:
+        """One batch for each end-to-end step. Those that the blocks have not seen come first."""
+        seen = len(self.block_batches)
+        return [self.batches[(seen + step) % len(self.batches)] for step in range(self.settings.steps)]
+
+    @cached_property
+    def objective(self) -> Objective:
+        settings = self.settings
+        taps = spaced_layers(self.teacher.depth, settings.distance_layers if settings.alpha else 1)
+        batches = list(dict.fromkeys([*self.validation, *self.step_batches]))
+        targets = self.cached("targets", batches, partial(teacher_targets, self.teacher, batches, taps, self.run.cache))
+        return Objective(self.teacher, self.student, targets, taps, settings.alpha, settings.recompute)
+
+    def cached(self, name: str, batches: Sequence[Batch], compute: Callable[[], list[Tensor]]) -> dict[Batch, Tensor]:
+        """A tensor for each batch, mapped from a file that a resumed run finds again."""
+        path = self.run.cache / f"{name}.safetensors"
+        if not (saved := load_checkpoint(path)):
+            save_checkpoint(path, {str(index): tensor for index, tensor in enumerate(compute())})
+            saved = load_checkpoint(path)
+        assert saved
+        return {batch: saved[0][str(index)] for index, batch in enumerate(batches)}
