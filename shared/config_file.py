@@ -13,7 +13,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 
 def read_config(name: str, recipes: Path, fields: list[str]) -> dict[str, Any]:
     """The file's settings as text, as flags give them: YAML's own guesses (010 is 8, `no` is false) do not apply."""
-    path = _locate(name, recipes)
+    path = locate_config(name, recipes)
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"--config {name} is larger than 1 MiB. Is it a data file? Those go in --data.")
@@ -36,7 +36,7 @@ def read_config(name: str, recipes: Path, fields: list[str]) -> dict[str, Any]:
     return {field: value for field, value in values.items() if value is not None}
 
 
-def _locate(name: str, recipes: Path) -> Path:
+def locate_config(name: str, recipes: Path) -> Path:
     given = Path(name).expanduser()
     shipped = {path.stem: path for path in recipes.glob("*.yaml")}
     if given.exists() and not given.is_dir():

@@ -1,0 +1,81 @@
+# `make help` lists the targets.
+PYTHON ?= python3
+VENV ?= .venv
+STROP_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/strop
+export STROP_CACHE
+
+JOBS := $(patsubst jobs/%/job.py,%,$(wildcard jobs/*/job.py))
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+INSTALL := $(PIP) install --quiet --constraint constraints.txt
+# The launcher needs no torch, so a mistake or a submission to a cluster does not wait for it to install.
+JOB_NEEDS := $(VENV)/$(if $(filter docker k8s,$(value RUNNER)),.launcher,.jobs)
+
+# NAME=value reaches the launcher through the environment, so neither Make nor a shell ever expands it.
+GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
+GIVEN := $(filter-out PYTHON VENV STROP_CACHE STROP_TEST_DATA,$(GIVEN))
+$(foreach name,$(GIVEN),$(eval unexport $(name))$(eval export MAKE_GIVEN_$(name) := $$(value $(name))))
+MAKEOVERRIDES :=
+
+.PHONY: help $(JOBS) install llama-cpp lint format test test-integration test-gpu images
+.DELETE_ON_ERROR:
+
+help: ## Show this list
+	@echo 'Jobs. Any NAME=value becomes --name value, and HELP=1 lists the settings:'
+	@for job in $(JOBS); do printf '  make %-18s%s\n' $$job "$$(tr -d '"' < jobs/$$job/__init__.py)"; done
+	@echo 'Add RUNNER=docker or RUNNER=k8s, and GPU=nvidia, amd or none, to run one in a container.'
+	@echo 'Other targets:'
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' Makefile
+
+$(JOBS): $(JOB_NEEDS)
+	@exec $(BIN)/python -m tools.launch $@
+
+install: $(VENV)/.jobs ## Build the virtual environment; other targets do so on first use
+
+llama-cpp: $(VENV)/.llama-cpp ## Add the llama.cpp runtime that qat checks with (compiles for about ten minutes)
+
+lint: $(VENV)/.dev ## Check style, types and imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev ## Reformat the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+test: lint ## Lint, then the quick tests
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --ignore tests/integration --ignore tests/gpu
+
+test-integration: $(VENV)/.dev $(VENV)/.llama-cpp ## Test against the real model, llama.cpp, buildah and Kubernetes
+	$(BIN)/pytest tests/integration --durations 5
+
+test-gpu: $(VENV)/.dev ## The tests that need a GPU
+	$(BIN)/pytest tests/gpu
+
+images: ## Build the CUDA and ROCm images
+	docker compose --file docker-compose.yml build $(firstword $(JOBS))
+	docker compose --file docker-compose.yml --file docker-compose.rocm.yml build $(firstword $(JOBS))
+
+$(VENV)/.launcher:
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else \
+		"Strop needs Python 3.11 or later. Name one with PYTHON=python3.12.")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) pydantic-settings pyyaml rich
+	@touch $@
+
+$(VENV)/.jobs: pyproject.toml constraints.txt | $(VENV)/.launcher
+	@echo 'Installing torch and the other dependencies into $(VENV). This takes a few minutes, once.'
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.jobs
+	$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+# The wheel is kept outside the checkout. It is built for any CPU of this kind, so that an image can use it too.
+$(VENV)/.llama-cpp: constraints.txt | $(VENV)/.jobs
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF $$CMAKE_ARGS" $(PIP) wheel --no-deps --constraint constraints.txt \
+		--find-links "$$STROP_CACHE/wheels" --wheel-dir "$$STROP_CACHE/wheels" llama-cpp-python
+	$(INSTALL) --find-links "$$STROP_CACHE/wheels" llama-cpp-python
+	@touch $@

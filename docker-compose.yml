@@ -1,0 +1,38 @@
+# `docker compose run JOB --flag value` on NVIDIA GPUs. The other two Compose files switch to ROCm or the CPU.
+name: strop
+
+x-job: &job
+  image: ${IMAGE:-strop:cuda}
+  build:
+    context: .
+    dockerfile: Dockerfile.cuda
+    args: [BASE_IMAGE, PIP_NO_INDEX]
+  # Keeps a bare `docker compose up` from starting every job. `run` needs no --profile.
+  profiles: [jobs]
+  # Root only until the entry point has become the owner of runs/, so that results belong to the caller.
+  user: ${RUN_AS:-0:0}
+  cap_drop: [ALL]
+  cap_add: [SETUID, SETGID]
+  security_opt: [no-new-privileges]
+  environment:
+    RUN_AS_OWNER_OF: /workspace/runs
+    HF_TOKEN:
+  volumes:
+    - ./runs:/workspace/runs
+    - ${DATA_DIR:-./data}:/workspace/data:ro
+    - cache:/workspace/cache
+  init: true
+  shm_size: 16gb
+  stop_grace_period: 5m
+  deploy:
+    resources:
+      reservations:
+        devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+services:
+  qat:
+    <<: *job
+    entrypoint: [strop-entrypoint, qat]
+
+volumes:
+  cache:

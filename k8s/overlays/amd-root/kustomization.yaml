@@ -1,0 +1,14 @@
+# For ROCm nodes where a non-root user cannot open the GPU or compile kernels. Needs Pod Security `baseline`.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../amd]
+patches:
+  - target: {kind: Job}
+    patch: |
+      apiVersion: batch/v1
+      kind: Job
+      metadata: {name: every-job}
+      spec:
+        template:
+          spec:
+            securityContext: {runAsNonRoot: false, runAsUser: 0, runAsGroup: 0}

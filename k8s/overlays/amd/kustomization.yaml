@@ -1,0 +1,21 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../../base]
+images:
+  # Set newName to where you pushed the image.
+  - {name: strop, newName: strop, newTag: rocm}
+patches:
+  - target: {kind: Job}
+    patch: |
+      apiVersion: batch/v1
+      kind: Job
+      metadata: {name: every-job}
+      spec:
+        template:
+          spec:
+            nodeSelector: {feature.node.kubernetes.io/amd-gpu: "true"}
+            tolerations: [{key: amd.com/gpu, operator: Exists, effect: NoSchedule}]
+            containers:
+              - name: job
+                resources:
+                  limits: {amd.com/gpu: 1}

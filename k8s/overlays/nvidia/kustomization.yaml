@@ -1,0 +1,21 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../../base]
+images:
+  # Set newName to where you pushed the image.
+  - {name: strop, newName: strop, newTag: cuda}
+patches:
+  - target: {kind: Job}
+    patch: |
+      apiVersion: batch/v1
+      kind: Job
+      metadata: {name: every-job}
+      spec:
+        template:
+          spec:
+            nodeSelector: {nvidia.com/gpu.present: "true"}
+            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+            containers:
+              - name: job
+                resources:
+                  limits: {nvidia.com/gpu: 1}

@@ -1,0 +1,1 @@
+"""What the Makefile calls. It is not part of the installed package."""

@@ -1,0 +1,40 @@
+"""RUNNER=docker: the job as `docker compose run`, with the files that it names mounted."""
+
+import glob
+import os
+from pathlib import Path
+
+from shared.errors import InputError
+from shared.settings import flag
+from tools.submission import ROOT, Submission, program
+
+_OVERRIDES = {"nvidia": [], "amd": ["docker-compose.rocm.yml"], "none": ["docker-compose.cpu.yml"]}
+_INPUTS = ("config", "model", "student", "data", "eval_data", "other_data")
+
+
+def command(submission: Submission) -> list[str]:
+    files = ["docker-compose.yml", *_OVERRIDES[submission.gpu(list(_OVERRIDES))]]
+    flags, mounts = [], {}
+    for name, value in submission.values.items():
+        path = Path(value).expanduser()
+        # The service mounts these two, at the same relative paths.
+        mounted = path.parts[:1] in (("runs",), ("data",)) and path.resolve().is_relative_to(ROOT / path.parts[0])
+        if name == "out" and not (mounted and path.parts[0] == "runs"):
+            path.mkdir(parents=True, exist_ok=True)  # Docker would make it root's
+            value = str(path.resolve())
+            mounts[value] = "rw"
+        elif name in _INPUTS and not mounted and (path.exists() or glob.glob(str(path), recursive=True)):
+            value = str(path.resolve())
+            mounts.setdefault(str(next(at for at in (Path(value), *Path(value).parents) if at.exists())), "ro")
+        flags.append(f"{flag(name)}={value}")
+    for folder in mounts:
+        if ":" in folder:
+            raise InputError(f"Docker cannot mount {folder}, whose name has a colon. Rename it, or move it to data/.")
+    volumes = [f"--volume={folder}:{folder}:{mode}" for folder, mode in mounts.items()]
+    return ["compose", *(f"--file={ROOT / file}" for file in files), "run", "--rm", *volumes, submission.job, *flags]
+
+
+def run(submission: Submission) -> None:
+    docker = program("docker")
+    image = {"IMAGE": submission.placement["IMAGE"]} if "IMAGE" in submission.placement else {}
+    os.execve(docker, [docker, *command(submission)], os.environ | image)

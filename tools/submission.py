@@ -1,0 +1,35 @@
+"""A job on its way to a container."""
+
+import importlib
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from shared.errors import InputError
+from shared.settings import JobSettings
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: str
+    values: dict[str, str]  # the settings as text, by field name
+    placement: dict[str, str]  # GPU, IMAGE and NAMESPACE, where they were given
+
+    def gpu(self, choices: list[str]) -> str:
+        gpu = self.placement.get("GPU", "nvidia").lower()
+        if gpu not in choices:
+            raise InputError(f"GPU is {gpu!r}. Choose from {', '.join(choices)}.")
+        return gpu
+
+
+def settings_class(job: str) -> type[JobSettings]:
+    kind: type[JobSettings] = getattr(importlib.import_module(f"jobs.{job}.settings"), f"{job.title()}Settings")
+    return kind
+
+
+def program(name: str) -> str:
+    if not (path := shutil.which(name)):
+        raise InputError(f"This runner needs {name}, which is not on PATH. Install it, or leave out RUNNER.")
+    return path
