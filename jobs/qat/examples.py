@@ -112,14 +112,19 @@ def with_answers(splits: Splits, teacher: Network, stop_ids: list[int], settings
     with ExitStack() as stack:
         model = cache(lambda: stack.enter_context(assembled(teacher, run.cache)))
         for start in console.track(range(0, len(prompts), settings.answer_batch), "The teacher answers"):
-            batch, path = prompts[start : start + settings.answer_batch], run.checkpoint / f"answers-{start}.safetensors"
+            batch, path = (
+                prompts[start : start + settings.answer_batch],
+                run.checkpoint / f"answers-{start}.safetensors",
+            )
             if saved := load_checkpoint(path):
                 written = saved[1]["answers"]
             else:
                 generator = model()
                 torch.manual_seed(settings.seed + start)
                 new_tokens = min(settings.max_new_tokens, max_length - len(batch[0]))
-                written = generate(generator, teacher, list(map(list, batch)), stop_ids, new_tokens, settings.temperature)
+                written = generate(
+                    generator, teacher, list(map(list, batch)), stop_ids, new_tokens, settings.temperature
+                )
                 save_checkpoint(path, {}, answers=written)
             answers |= {ids: answer[: max_length - len(ids)] for ids, answer in zip(batch, written, strict=True)}
 

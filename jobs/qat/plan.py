@@ -1,11 +1,9 @@
 """Deciding what the output file holds."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from jobs.qat.gguf import codecs, container, merged, rotation
 from jobs.qat.gguf.container import Gguf, Packed, Spec, Value, value
@@ -13,14 +11,13 @@ from jobs.qat.gguf.conversion import choose_format, converted_specs, with_file_t
 from jobs.qat.gguf.layout import ARCHITECTURES, FINAL_NORM, Slot, find_slots
 from jobs.qat.gguf.metadata import ROPE_FACTORS, check_supported, hyperparameters, rope_factors
 from jobs.qat.gguf.rotation import EMBEDDING, HEAD, Rotation
-from jobs.qat.gguf.types import BY_NAME, F32, FILE_TYPES, PQ2_0, Q2_0, SUCCESSORS, TensorType
+from jobs.qat.gguf.types import BY_NAME, F32, PQ2_0, Q2_0, TensorType
 from jobs.qat.gguf.vocabulary import vocabulary
 from jobs.qat.matching import check_match
-from jobs.qat.network import Network, build_skeleton
+from jobs.qat.network import build_skeleton
 from jobs.qat.settings import QatSettings
 from shared.errors import InputError
 from shared.models import ModelSource
-
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,9 @@ def compatibility(specs: dict[str, Spec], keys: Collection[str]) -> str:
             "Older builds ignore its rotation without a warning and emit garbage."
         )
     if Q2_0 in kinds:
-        return "This file needs a llama.cpp that knows Q2_0, as llama-cpp-python does from 0.3.36. Older ones refuse it."
+        return (
+            "This file needs a llama.cpp that knows Q2_0, as llama-cpp-python does from 0.3.36. Older ones refuse it."
+        )
     return "Any llama.cpp that knows TQ2_0 and the architecture runs this file."
 
 

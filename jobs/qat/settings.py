@@ -119,7 +119,9 @@ class QatSettings(JobSettings):
     def layer_numbers(self, depth: int) -> list[int]:
         numbers = list(range(depth)) if self.layers == "all" else _numbers(self.layers)
         if numbers[-1] >= depth:
-            raise InputError(f"--layers has {numbers[-1]}, and the model's layers are 0-{depth - 1}. Choose from those.")
+            raise InputError(
+                f"--layers has {numbers[-1]}, and the model's layers are 0-{depth - 1}. Choose from those."
+            )
         return numbers
 
     def training_tokens(self) -> int:

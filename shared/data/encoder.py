@@ -48,7 +48,7 @@ class Encoder:
             return [example]
         if self._tokenizer is None:
             raise InputError(
-                f'{row.where} is text, and --model has no tokenizer. Add one to its folder, or give --data as '
+                f"{row.where} is text, and --model has no tokenizer. Add one to its folder, or give --data as "
                 '{"prompt": [ids], "answer": [ids]} rows.'
             )
         if row.messages is not None:

@@ -79,6 +79,8 @@ def check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = (item for item in level if isinstance(item, list | dict))
-        if not (level := [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]):
+        if not (
+            level := [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        ):
             return
     raise UnusableRowError(f"it is nested more than {MAX_NESTING} levels deep")

@@ -48,4 +48,6 @@ def write_converted(file: Gguf, kind: TensorType, path: Path) -> None:
     specs = converted_specs(file, kind)
     changed = any(spec != file.tensors[name].spec for name, spec in specs.items())
     metadata = with_file_type(file.metadata, kind) if changed else file.metadata
-    container.write(path, metadata, specs, lambda name: converted_bytes(file.tensors[name], specs[name].type), file.version)
+    container.write(
+        path, metadata, specs, lambda name: converted_bytes(file.tensors[name], specs[name].type), file.version
+    )

@@ -106,7 +106,9 @@ def _slot(config: Any, full_name: str, shape: tuple[int, ...], device: torch.dev
     hybrid = architecture == "qwen35"
     if full_name in _TOP:
         is_norm = len(shape) == 1
-        return Slot(_TOP[full_name], full_name, None, shape, "norm" if is_norm else "table", plus_one=hybrid and is_norm)
+        return Slot(
+            _TOP[full_name], full_name, None, shape, "norm" if is_norm else "table", plus_one=hybrid and is_norm
+        )
 
     _, _, layer, parameter = full_name.split(".", 3)
     module, _, suffix = parameter.rpartition(".")

@@ -42,7 +42,9 @@ def vocabulary(tokenizer: Any, size: int, stop_ids: list[int]) -> dict[str, Any]
         keys |= {"model": "llama", "pre": "default", "scores": [-float(ranks.get(token, 1e9)) for token in tokens]}
         keys["add_space_prefix"] = tokenizer.tokenize("a")[0].startswith("▁")
         byte_tokens = {f"<0x{byte:02X}>" for byte in range(256)}
-        keys["token_type"] = [int(TokenType.BYTE) if t in byte_tokens else k for t, k in zip(tokens, kinds, strict=True)]
+        keys["token_type"] = [
+            int(TokenType.BYTE) if t in byte_tokens else k for t, k in zip(tokens, kinds, strict=True)
+        ]
     else:
         keys |= {"model": "gpt2", "pre": _pre_tokenizer(description), "merges": [" ".join(pair) for pair in merges]}
 

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from jobs.qat import generate
+from jobs.qat.teacher import Teacher
+from shared.device import choose_compute
+from shared.models import open_model
+from tests.helpers import MODELS, report_of, statuses, strop
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_the_gpu_does_as_well_as_the_cpu(qat, tiny_model, name, dtype):
+    settings = {"model": tiny_model(name), "ternary_embeddings": True, "samples": 1}
+    cpu = report_of(qat("cpu", **settings))["metrics"]
+    gpu = report_of(qat("gpu", device="cuda", dtype=dtype, **settings))["metrics"]
+    assert gpu["kl_before"] == pytest.approx(cpu["kl_before"], rel=0.01)
+    assert gpu["kl_after"] == pytest.approx(cpu["kl_after"], rel=0.25)
+
+
+def test_refining(qat, finished_qat):
+    assert statuses(qat(student=finished_qat / "model.gguf", device="cuda", dtype="auto"))["untouched"] == "passed"
+
+
+def test_blocks_that_do_not_fit_are_streamed_while_generating(tiny_model, tmp_path, monkeypatch):
+    teacher, answers = Teacher(open_model(str(tiny_model())), choose_compute("cuda", "fp32")), []
+    for share in (0.7, 0.0):
+        monkeypatch.setattr(generate, "_GPU_SHARE", share)
+        with generate.assembled(teacher, tmp_path) as model:
+            answers.append(generate.generate(model, teacher, [[5, 9, 100]], [], 8))
+    assert answers[0] == answers[1]
+
+
+def test_smoke(tmp_path):
+    assert strop("qat", smoke=True, out=tmp_path) == 0
+    assert "CPU" not in report_of(tmp_path)["environment"]["hardware"]

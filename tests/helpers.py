@@ -1,0 +1,124 @@
+"""Tiny models, their data, and ways to run a job on them."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from jobs.__main__ import main
+from jobs.qat.gguf import container
+from jobs.qat.student import Student
+from shared.device import Compute
+from shared.models import open_model
+
+ROOT = Path(__file__).resolve().parent.parent
+CPU = Compute(torch.device("cpu"), torch.float32)
+# Two key heads with three value heads each: with equal counts, a reversed head order would go unnoticed.
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+    },
+}
+MODELS = {
+    "llama": ("llama", {}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "qwen35": ("qwen3_5_text", HYBRID),
+}
+QUICK_QAT = {
+    "layers": "0,1",
+    "device": "cpu",
+    "dtype": "fp32",
+    "batch_tokens": 128,
+    "block_tokens": 1024,
+    "sensitivity_tokens": 256,
+    "steps": 2,
+    "eval_rows": 8,
+    "validation_rows": 4,
+    "other_rows": 0,
+    "samples": 0,
+}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def token_rows(count=120, vocabulary=32, seed=0):
+    draw = random.Random(seed)
+    ids = lambda length: [draw.randrange(3, vocabulary) for _ in range(length)]  # noqa: E731
+    return [{"prompt": ids(draw.randint(4, 8)), "answer": ids(draw.randint(16, 24))} for _ in range(count)]
+
+
+def flags(**settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
+
+
+def strop(job, **settings):
+    return main([job, *flags(**settings)])
+
+
+def start_strop(job, **settings):
+    command = [sys.executable, "-m", "jobs", job, *flags(**settings)]
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def report_of(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
+def statuses(folder):
+    return {check["name"]: check["status"] for check in report_of(folder)["checks"]}
+
+
+def open_student(path, model):
+    return Student(container.read(path), open_model(str(model)).config, CPU)
+
+
+@torch.no_grad()
+def logits_of(network, ids):
+    last = network.depth - 1
+    return network.normed(network.run_from(0, network.embed(torch.tensor([ids])), {last})[last][0]) @ network.head.T
+
+
+def rewrite(source, target, metadata=(), tensors=()):
+    """A copy of a GGUF file with some metadata values or tensors replaced. None removes one."""
+    file = container.read(source)
+    keys = file.metadata | {
+        key: None if item is None else container.value(item) for key, item in dict(metadata).items()
+    }
+    packed = {name: item for name, item in (file.tensors | dict(tensors)).items() if item is not None}
+    keys = {key: item for key, item in keys.items() if item is not None}
+    container.write(target, keys, {name: item.spec for name, item in packed.items()}, lambda name: [packed[name].data])
+    return target
+
+
+def make(*arguments, **environment):
+    """Run make as from a shell, though the tests themselves may run under make."""
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "MFLAGS"))}
+    command = ["make", "--no-print-directory", f"VENV={sys.prefix}", "--old-file", f"{sys.prefix}/.jobs"]
+    command += ["--old-file", f"{sys.prefix}/.launcher", *arguments]
+    return subprocess.run(command, cwd=ROOT, env=clean | environment, capture_output=True, text=True)

@@ -1,0 +1,48 @@
+"""The outside programs, each installed once into a cache outside the checkout."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.integration.programs import run
+
+CONDA_PACKAGES = [
+    "actionlint=1.7",
+    "docker-compose=5",
+    "etcd=3.4",
+    "kubernetes-client=1.34",
+    "kubernetes-server=1.34",
+]
+
+
+@pytest.fixture(scope="session")
+def cache():
+    folder = Path(os.environ.get("STROP_CACHE") or Path.home() / ".cache/strop")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def programs(cache):
+    """The folder with kubectl, the control plane, Compose and the linters."""
+    prefix, wanted = cache / "programs", " ".join(CONDA_PACKAGES)
+    stamp = prefix / "installed.txt"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+        assert conda, "These tests install programs from conda-forge. Install micromamba."
+        shutil.rmtree(prefix, ignore_errors=True)
+        run(conda, "create", "--yes", "--prefix", prefix, "--override-channels", "-c", "conda-forge", *CONDA_PACKAGES)
+        stamp.write_text(wanted)
+    return prefix / "bin"
+
+
+@pytest.fixture(scope="session")
+def debian_tools():
+    if os.getuid() != 0 or not shutil.which("apt-get"):
+        pytest.skip("building an image without a container engine needs root on Debian")
+    if not all(map(shutil.which, ["buildah", "mmdebstrap"])):
+        subprocess.run(["apt-get", "update"], check=False)
+        run("apt-get", "install", "--yes", "--no-install-recommends", "buildah", "mmdebstrap")

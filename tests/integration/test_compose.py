@@ -1,0 +1,43 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from jobs.__main__ import job_names
+from shared.flags import parse_settings
+from tests.helpers import ROOT
+from tests.integration.programs import COMPOSE_FILES, compose_services, run
+from tools.submission import settings_class
+
+
+def test_hadolint():
+    assert run(Path(sys.prefix, "bin/hadolint"), "Dockerfile.cuda", "Dockerfile.rocm") == ""
+
+
+def test_actionlint(programs):
+    assert run(programs / "actionlint", *ROOT.glob(".github/workflows/*.yml")) == ""
+
+
+@pytest.mark.parametrize("flavour", COMPOSE_FILES)
+def test_each_service_runs_its_job_on_the_right_hardware(programs, flavour, monkeypatch):
+    services = compose_services(programs, flavour, HF_TOKEN="hf_example")
+    assert sorted(services) == job_names()
+    for job, service in services.items():
+        # With the job's name in the entry point, flags after the service name add to it.
+        assert service["entrypoint"] == ["strop-entrypoint", job]
+        for name, value in service["environment"].items():
+            monkeypatch.setenv(name, value)
+        parse_settings(job, settings_class(job), service.get("command") or [])
+        assert service["environment"]["HF_TOKEN"] == "hf_example"
+        assert service["image"] == f"strop:{flavour}"
+        assert service["build"]["dockerfile"] == f"Dockerfile.{flavour.replace('cpu', 'cuda')}"
+        assert ("nvidia" in str(service.get("deploy"))) == (flavour == "cuda")
+        assert ("/dev/kfd" in str(service.get("devices"))) == (flavour == "rocm")
+        assert int(service["shm_size"]) >= 2**33
+        mounts = {each["target"]: (each["type"], each.get("read_only", False)) for each in service["volumes"]}
+        wanted = {"runs": ("bind", False), "data": ("bind", True), "cache": ("volume", False)}
+        assert mounts == {f"/workspace/{name}": mount for name, mount in wanted.items()}
+
+
+def test_a_bare_up_has_nothing_to_start(programs):
+    assert not compose_services(programs, "cuda", profile="")

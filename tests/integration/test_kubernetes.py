@@ -1,0 +1,110 @@
+import json
+import re
+
+import pytest
+
+from jobs.__main__ import job_names
+from shared.flags import parse_settings
+from tests.helpers import ROOT, make, wait_for
+from tests.integration.cluster import Namespace, control_plane
+from tools.submission import settings_class
+
+OVERLAYS = sorted(path.name for path in (ROOT / "k8s/overlays").iterdir())
+
+
+@pytest.fixture(scope="module")
+def new_namespace(programs, tmp_path_factory):
+    with control_plane(programs, tmp_path_factory.mktemp("cluster")) as config:
+        yield lambda level="restricted": Namespace(programs, config, level)
+
+
+@pytest.fixture
+def namespace(new_namespace):
+    return new_namespace()
+
+
+def submit(namespace, *variables):
+    process = make("qat", "RUNNER=k8s", f"NAMESPACE={namespace.name}", *variables, **namespace.environment)
+    assert process.returncode == 0 and "warning" not in process.stdout, process.stdout + process.stderr
+    return process.stdout
+
+
+def settings_in(namespace, pod, folder):
+    """What the job in this pod would parse, once a kubelet had expanded its variables and mounted its ConfigMap."""
+    [container] = pod["spec"]["containers"]
+    fields = {
+        each["name"]: each["valueFrom"]["fieldRef"] for each in container["env"] if "fieldRef" in each["valueFrom"]
+    }
+    values = {name: pod["metadata"]["labels"][field["fieldPath"].split("'")[1]] for name, field in fields.items()}
+    job, *flags = [
+        re.sub(r"\$\$|\$\((\w+)\)", lambda m: values[m[1]] if m[1] else "$", each) for each in container["args"]
+    ]
+    [source] = [volume["configMap"]["name"] for volume in pod["spec"]["volumes"] if volume["name"] == "settings"]
+    for name, text in json.loads(namespace.kubectl("get", "configmap", source, "--output=json"))["data"].items():
+        (folder / name).write_text(text)
+    [mount] = [each["mountPath"] for each in container["volumeMounts"] if each["name"] == "settings"]
+    return parse_settings(job, settings_class(job), [flag.replace(mount, str(folder)) for flag in flags])
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_plain_kubectl_places_every_job_on_its_vendors_node(new_namespace, tmp_path, overlay):
+    namespace, vendor = new_namespace("baseline" if overlay.endswith("root") else "restricted"), overlay.split("-")[0]
+    namespace.kubectl("apply", "--warnings-as-errors", "--validate=strict", "-k", f"k8s/overlays/{overlay}")
+    pods = namespace.placed_pods(len(job_names()))
+    assert sorted(pod["spec"]["containers"][0]["args"][0] for pod in pods) == job_names()
+    for pod in pods:
+        [container] = pod["spec"]["containers"]
+        assert pod["spec"]["nodeName"] == vendor and container["resources"]["limits"][f"{vendor}.com/gpu"] == "1"
+        assert container["image"] == {"nvidia": "strop:cuda", "amd": "strop:rocm"}[vendor]
+        assert settings_in(namespace, pod, tmp_path).out.startswith(f"runs/{container['args'][0]}/")
+
+
+def test_pod_security_is_really_on(namespace):
+    arguments = ["apply", "--dry-run=server", "--warnings-as-errors", "-k", "k8s/overlays/amd-root"]
+    assert "runAsUser=0" in namespace.kubectl(*arguments, expect=1)
+
+
+def test_make_submits_jobs_that_do_not_collide(namespace, tmp_path):
+    awkward = "data/$(JOB_NAME) $$ 'a': b.jsonl"
+    (tmp_path / "mine.yaml").write_text("seed: 010\nalpha: 0.5\n", encoding="utf-16")
+    said = submit(namespace, "GPU=amd", "LAYERS=3,4", f"DATA={awkward}", f"CONFIG={tmp_path}/mine.yaml")
+    [pod] = namespace.placed_pods(1)
+    settings = settings_in(namespace, pod, tmp_path)
+    assert (pod["spec"]["nodeName"], settings.layers, settings.data, settings.seed) == ("amd", "3,4", awkward, 10)
+    assert settings.out in said
+
+    submit(namespace, "IMAGE=example/strop:1", "CONFIG=bonsai-27b", "STUDENT=data/student.gguf")
+    [second] = [each for each in namespace.placed_pods(2) if each["spec"]["nodeName"] == "nvidia"]
+    assert second["spec"]["containers"][0]["image"] == "example/strop:1"
+    assert settings_in(namespace, second, tmp_path).out != settings.out
+    assert settings_in(namespace, second, tmp_path).max_length == 2600
+    namespace.kubectl("delete", "jobs", "--all", "--wait=false")
+    assert wait_for(
+        lambda: not any(each["metadata"]["name"].startswith("strop") for each in namespace.items("configmaps"))
+    )
+    assert len(namespace.items("persistentvolumeclaims")) == 1
+
+
+@pytest.mark.parametrize(("evicted", "exit_code", "counted"), [(True, 137, 0), (False, 143, 0), (False, 1, 1)])
+def test_a_replaced_pod_resumes_in_the_same_folder(namespace, tmp_path, evicted, exit_code, counted):
+    submit(namespace)
+    [first] = namespace.placed_pods(1)
+    name = first["metadata"]["name"]
+    if evicted:
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+        namespace.kubectl(
+            "create", f"--raw=/api/v1/namespaces/{namespace.name}/pods/{name}/eviction", "-f-", stdin=eviction
+        )
+    namespace.end(first, exit_code)
+    [second] = namespace.placed_pods(1)
+    assert second["metadata"]["name"] != name
+    assert settings_in(namespace, second, tmp_path) == settings_in(namespace, first, tmp_path)
+    assert namespace.items("jobs")[0]["status"].get("failed", 0) == counted
+
+
+@pytest.mark.parametrize("exit_code", [2, 3])
+def test_bad_input_and_failed_checks_are_not_retried(namespace, exit_code):
+    submit(namespace)
+    namespace.end(namespace.placed_pods(1)[0], exit_code)
+    conditions = wait_for(lambda: namespace.items("jobs")[0]["status"].get("conditions"))
+    assert conditions[0]["reason"] == "PodFailurePolicy" and len(namespace.items("pods")) == 1

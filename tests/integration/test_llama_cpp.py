@@ -1,0 +1,147 @@
+"""Our files in the real llama.cpp."""
+
+import json
+from contextlib import closing
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from llama_cpp import Llama
+
+from jobs.qat import runtime
+from jobs.qat.gguf import codecs, container, vocabulary
+from jobs.qat.gguf.rotation import PREFIX
+from jobs.qat.gguf.types import F32
+from jobs.qat.plan import make_plan
+from jobs.qat.settings import QatSettings
+from jobs.qat.start import write_start
+from jobs.qat.teacher import Teacher
+from shared.data.sources import SAMPLES
+from shared.models import open_model
+from shared.tiny import save_tiny_model
+from tests.helpers import CPU, MODELS, logits_of, open_student, report_of, rewrite, statuses, strop
+
+IDS = [(37 * n * n + 11) % 500 + 3 for n in range(48)]
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+VARIANTS = MODELS | {
+    "biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 1e4, "original_max_position_embeddings": 64}}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+    "yarn": (
+        "qwen3",
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}},
+    ),
+    "wide_heads": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
+}
+
+
+def runtime_logits(path, ids):
+    with closing(Llama(str(path), logits_all=True, verbose=False, n_ctx=256, type_k=0, type_v=0)) as llama:
+        llama.eval(ids)
+        return torch.tensor(llama.scores[: len(ids)])
+
+
+def assert_same(ours, theirs):
+    assert (ours - theirs).norm() / theirs.norm() < 1e-4
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+@torch.no_grad()
+def test_an_f32_twin_matches_transformers(tmp_path, name):
+    """The twin has the file's layout, rotation and metadata. It holds the teacher's weights, unrounded."""
+    folder = save_tiny_model(tmp_path / "model", VARIANTS[name][0], **VARIANTS[name][1])
+    source = open_model(str(folder))
+    teacher = Teacher(source, CPU)
+    plan = make_plan(QatSettings(layers="all", ternary_embeddings=True), source)
+    plan.specs.update({tensor: spec._replace(type=F32) for tensor, spec in plan.specs.items()})
+    write_start(plan, teacher, tmp_path / "twin.gguf")
+    assert (PREFIX + "version" in plan.metadata) == (name != "qwen2")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([IDS])).logits[0]
+    assert_same(runtime_logits(tmp_path / "twin.gguf", IDS), stock)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("llama", "tq2_0"), ("tied", "q2_0"), ("qwen2", "q2_0"), ("qwen3", "pq2_0"), ("qwen35", "pq2_0")]
+)
+def test_a_trained_file_runs_and_its_f32_twin_gives_our_logits(qat, tiny_model, tmp_path, name, kind):
+    folder = qat(model=tiny_model(name), format=kind, ternary_embeddings=True)
+    assert statuses(folder)["llama_cpp"] == statuses(folder)["llama_cpp_tokenizer"] == "passed"
+    student = open_student(folder / "model.gguf", tiny_model(name))
+    floats = {tensor: codecs.encode(codecs.decode(packed), F32) for tensor, packed in student.file.tensors.items()}
+    twin = rewrite(folder / "model.gguf", tmp_path / "twin.gguf", {"general.file_type": 0}, floats)
+    assert_same(runtime_logits(twin, IDS), logits_of(student, IDS))
+
+
+def test_the_recorded_bonsai_style_file_converts_and_loads(folded_qwen35, tmp_path):
+    vector, files = folded_qwen35
+    assert strop("qat", convert=True, student=files["pq2_0"], format="q2_0", out=tmp_path) == 0
+    assert statuses(tmp_path) == {"untouched": "passed", "llama_cpp": "passed"}
+    logits, _ = runtime.run_in_llama_cpp(
+        container.read(tmp_path / "model.gguf"), {"rows": [vector["token_ids"]]}, tmp_path
+    )
+    torch.testing.assert_close(logits, torch.tensor(vector["logits_runtime_q2_0"]), atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("check", "metadata"),
+    [
+        ("llama_cpp", {PREFIX + "version": None}),
+        ("llama_cpp", {"llama.rope.freq_base": 10.0}),
+        ("llama_cpp", {"llama.embedding_length": None}),
+        ("llama_cpp_tokenizer", {"tokenizer.ggml.merges": ["t h"]}),
+    ],
+    ids=["an old build ignores the rotation", "wrong RoPE", "does not load", "merges lost"],
+)
+def test_the_checks_see_a_file_that_only_llama_cpp_reads_wrongly(qat, monkeypatch, tmp_path, check, metadata):
+    run = runtime.run_in_llama_cpp
+
+    def on_a_faulty_copy(file, request, scratch):
+        return run(container.read(rewrite(file.path, tmp_path / "faulty.gguf", metadata)), request, scratch)
+
+    monkeypatch.setattr(runtime, "run_in_llama_cpp", on_a_faulty_copy)
+    assert statuses(qat(expect=3))[check] == "failed"
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [*vocabulary._PRE_TOKENIZERS, "sentencepiece"],
+    ids=lambda steps: str(vocabulary._PRE_TOKENIZERS.get(steps, steps)),
+)
+def test_each_kind_of_tokenizer_splits_text_as_in_llama_cpp(qat, tmp_path, steps):
+    folder, pre = save_tiny_model(tmp_path / "model", vocab_size=768), tokenizers.pre_tokenizers
+    text = [(SAMPLES / "prose.txt").read_text(), *[runtime._SAMPLE_TEXT] * 30]
+    special = ["<unk>", "<s>", "</s>"]
+    if steps == "sentencepiece":
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True, unk_token="<unk>"))
+        backend.pre_tokenizer = pre.Metaspace(prepend_scheme="first")
+        byte_tokens = [f"<0x{byte:02X}>" for byte in range(256)]
+        backend.train_from_iterator(
+            text[:1], tokenizers.trainers.BpeTrainer(vocab_size=768, special_tokens=special + byte_tokens)
+        )
+        description = json.loads(backend.to_str())
+        description["added_tokens"] = description["added_tokens"][:3]
+        description["pre_tokenizer"]["split"] = False
+        backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+    else:
+        known = {"ByteLevel": pre.ByteLevel(add_prefix_space=False), "Digits": pre.Digits(individual_digits=True)}
+        parts = [known.get(step) or pre.Split(tokenizers.Regex(step), "isolated") for step in steps]
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+        backend.pre_tokenizer = pre.Sequence(
+            parts + [pre.ByteLevel(False, use_regex=False)] * ("ByteLevel" not in steps)
+        )
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=768, special_tokens=special, initial_alphabet=pre.ByteLevel.alphabet()
+        )
+        backend.train_from_iterator(text, trainer)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
+    assert statuses(qat(model=folder, layers=1, steps=0))["llama_cpp_tokenizer"] == "passed"
+
+
+def test_the_real_model_meets_its_figure_and_chats(test_data, tmp_path):
+    assert strop("qat", layers="7,8", data=test_data / "data/eval/gsm8k_train.jsonl", out=tmp_path) == 0
+    report = report_of(tmp_path)
+    assert report["metrics"]["kl_after"] <= 0.022
+    assert set(statuses(tmp_path).values()) == {"passed"}
+    chat = next(table for table in report["tables"] if table["title"] == "A chat in llama.cpp")
+    assert "Paris" in chat["rows"][0][1]

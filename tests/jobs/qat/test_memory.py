@@ -1,0 +1,34 @@
+import re
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from shared.tiny import save_tiny_model
+from tests.helpers import report_of, start_strop
+
+
+def peak_anonymous_bytes(process):
+    peak = 0
+    while process.poll() is None:
+        if found := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            peak = max(peak, int(found[1]) * 1024)
+        time.sleep(0.005)
+    assert process.returncode == 0, process.stdout.read()
+    return peak
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_four_times_the_depth_adds_under_30_percent(qat, qat_settings, tmp_path):
+    # The 48 extra layers are 450 MB in fp32, so holding them would show well beyond the limit.
+    sizes = {"hidden_size": 512, "intermediate_size": 1280}
+    settings = {"block_tokens": 256, "sensitivity_tokens": 64, "steps": 1, "eval_rows": 2, "validation_rows": 1}
+    settings |= {"samples": 1, "sample_tokens": 2}
+    peaks = []
+    for depth in (16, 64):
+        settings["model"] = save_tiny_model(tmp_path / f"model-{depth}", num_hidden_layers=depth, **sizes)
+        peaks.append(peak_anonymous_bytes(start_strop("qat", **qat_settings | settings, out=tmp_path / str(depth))))
+    print(f"peak anonymous bytes at depth 16 and 64: {peaks}")
+    assert peaks[1] < 1.3 * peaks[0]
+    assert peaks[1] < report_of(qat(dry_run=True, **settings))["metrics"]["memory_bytes"] < 2 * peaks[1]

@@ -1,0 +1,63 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from jobs.qat.batches import States, make_batches
+from jobs.qat.evaluate import compare, spaced_layers
+from jobs.qat.generate import assembled, generate
+from jobs.qat.teacher import Teacher
+from shared.data.example import Example
+from shared.models import open_model
+from shared.tiny import save_tiny_model
+from tests.helpers import CPU, MODELS, logits_of
+
+IDS = [5, 9, 100, 3, 44, 17, 300, 8]
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_the_streamed_teacher_computes_and_generates_as_transformers_does(tiny_model, tmp_path, name):
+    teacher = Teacher(open_model(str(tiny_model(name))), CPU)
+    stock = AutoModelForCausalLM.from_pretrained(tiny_model(name))
+    torch.testing.assert_close(logits_of(teacher, IDS), stock(torch.tensor([IDS])).logits[0], atol=1e-4, rtol=1e-4)
+    with assembled(teacher, tmp_path) as model:
+        answers = generate(model, teacher, [IDS, IDS[:3]], [], 5)
+    for prompt, answer in zip([IDS, IDS[:3]], answers, strict=True):
+        assert stock(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist() == answer
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_a_layer_taken_in_halves_is_the_same_layer(tiny_model, tmp_path, name):
+    [batch] = batches = make_batches([Example.of(IDS[:2], IDS[2:])], 64)
+    states = States(Teacher(open_model(str(tiny_model(name))), CPU), batches, tmp_path)
+    assert torch.equal(states.fork(batches).through_mixer().advance_to(1)[batch], states.advance_to(1)[batch])
+
+
+@torch.no_grad()
+def test_scores_equal_those_of_transformers_row_by_row(tiny_model, tmp_path):
+    folders = [tiny_model(), save_tiny_model(tmp_path / "other", seed=1)]
+    examples = [Example.of(IDS[:3], IDS[3:]), Example.of(IDS[2:4], IDS[:2])]
+    teacher, other = (Teacher(open_model(str(folder)), CPU) for folder in folders)
+    scores = compare(teacher, {"other": other}, make_batches(examples, 64), tmp_path, "")["other"]
+
+    def on_answers(folder):
+        model, states, logits = AutoModelForCausalLM.from_pretrained(folder), [], []
+        model.model.norm.register_forward_pre_hook(lambda _, given: states.append(given[0][0]))
+        for example in examples:
+            answer = slice(len(example.prompt) - 1, -1)
+            logits.append(model(torch.tensor([example.ids])).logits[0, answer])
+            states[-1] = states[-1][answer]
+        return torch.cat(logits).log_softmax(-1), torch.cat(states)
+
+    (p, wanted), (q, states) = map(on_answers, folders)
+    assert len(p) == 7
+    assert scores.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-4)
+    assert scores.distances[-1] == pytest.approx(
+        ((states - wanted).norm(dim=-1) / wanted.norm(dim=-1)).mean(), rel=1e-4
+    )
+    assert scores.agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean())
+
+
+def test_spaced_layers():
+    assert spaced_layers(64, 8) == [7, 15, 23, 31, 39, 47, 55, 63]
+    assert spaced_layers(2, 8) == [0, 1]

@@ -1,0 +1,143 @@
+import pytest
+import torch
+import transformers
+
+from jobs.qat import job
+from jobs.qat.gguf import codecs, container
+from jobs.qat.gguf.container import Packed
+from jobs.qat.gguf.rotation import read_rotation
+from jobs.qat.gguf.types import F32, OLD_Q2_0, PQ2_0, PTQ1_0, Q2_0
+from jobs.qat.student import Student
+from shared.files import sha256
+from shared.tiny import save_tiny_model
+from tests.helpers import CPU, HYBRID, logits_of, report_of, rewrite, statuses, strop
+
+
+def vector_config():
+    sizes = {"vocab_size": 32, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": False}
+    return transformers.AutoConfig.for_model("qwen3_5_text", **sizes, **heads, **HYBRID, eos_token_id=None)
+
+
+@pytest.fixture(scope="module")
+def vector_teacher(folded_qwen35, tmp_path_factory):
+    """A teacher of which the recorded file is a rough copy: its own weights, with noise."""
+    student = Student(container.read(folded_qwen35[1]["pq2_0"]), vector_config(), CPU)
+    model, folder = transformers.AutoModelForCausalLM.from_config(vector_config()), tmp_path_factory.mktemp("teacher")
+    torch.manual_seed(0)
+    for slot in student.slots.values():
+        weight = student.weight(slot)
+        noise = 0.5 * weight.std() * torch.randn_like(weight) if slot.role == "matrix" else 0
+        name = slot.parameter if slot.layer is None else f"model.layers.{slot.layer}.{slot.parameter}"
+        model.get_parameter(name).data.copy_(weight + noise)
+    model.save_pretrained(folder)
+    return folder
+
+
+def differing(first, second):
+    first, second = container.read(first), container.read(second)
+    assert list(first.tensors) == list(second.tensors)
+    return {name for name, packed in first.tensors.items() if not torch.equal(packed.data, second.tensors[name].data)}
+
+
+@pytest.mark.parametrize("kind", ["q2_0", "pq2_0"])
+def test_the_recorded_qwen35_gives_its_recorded_logits(folded_qwen35, kind):
+    vector, files = folded_qwen35
+    logits = logits_of(Student(container.read(files[kind]), vector_config(), CPU), vector["token_ids"])
+    torch.testing.assert_close(logits, torch.tensor(vector["logits_transformers_5_27_float32"]), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "layer"), [("pq2_0", 0), ("q2_0", 1)])
+def test_refining_it_changes_that_layer_and_no_other_byte(qat, folded_qwen35, vector_teacher, kind, layer):
+    student = folded_qwen35[1][kind]
+    before = student.read_bytes()
+    folder = qat(model=vector_teacher, student=student, layers=layer, alpha=1)
+    metrics, after = report_of(folder)["metrics"], (folder / "model.gguf").read_bytes()
+    assert metrics["kl_after"] < metrics["kl_before"] and metrics["codes_changed"] > 0
+    changed = differing(student, folder / "model.gguf")
+    assert changed and all(name.startswith(f"blk.{layer}.") for name in changed)
+    header = len(before) - sum(packed.data.numel() + 31 for packed in container.read(student).tensors.values())
+    assert len(after) == len(before) and after[:header] == before[:header]
+    assert student.read_bytes() == before
+
+
+def test_layers_that_are_not_ternary_yet_become_so_and_join_the_rotation(qat):
+    first = qat("first", layers=0) / "model.gguf"
+    folder = qat("second", student=first, layers=1)
+    assert all(name.startswith("blk.1.") for name in differing(first, folder / "model.gguf"))
+    file, metrics = container.read(folder / "model.gguf"), report_of(folder)["metrics"]
+    assert file.tensors["blk.1.ffn_up.weight"].type == Q2_0
+    assert {"blk.0.ffn_up.weight", "blk.1.ffn_up.weight"} <= set(read_rotation(file).names)
+    assert metrics["kl_student"] < metrics["kl_after"] < metrics["kl_before"]
+
+
+def test_a_result_that_is_worse_on_held_out_rows_gives_way_to_the_student(qat, finished_qat, monkeypatch):
+    def spoil(training):
+        name = "blk.1.ffn_down.weight"
+        training.student.update({name: training.student.tensors[name].data.flip(0)})
+
+    monkeypatch.setattr(job, "train_end_to_end", spoil)
+    folder = qat(student=finished_qat / "model.gguf", layers=1)
+    metrics = report_of(folder)["metrics"]
+    assert sha256(folder / "model.gguf") == sha256(finished_qat / "model.gguf")
+    assert metrics["kl_rejected"] > metrics["kl_after"] == metrics["kl_before"]
+    assert "did not beat the student" in report_of(folder)["notes"][0]
+
+
+def test_tensors_that_mainline_merges_are_refined_in_place(qat, tiny_model, tmp_path):
+    model = tiny_model("qwen35")
+    plain = qat("plain", model=model, layers=1, rotate=False) / "model.gguf"
+    tensors, changes = container.read(plain).tensors, {}
+    for merged, parts in {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    }.items():
+        weight = torch.cat([codecs.decode(tensors[f"blk.0.{part}.weight"]) for part in parts])
+        changes |= {f"blk.0.{part}.weight": None for part in parts} | {
+            f"blk.0.{merged}.weight": codecs.encode(weight, F32)
+        }
+    folder = qat(model=model, student=rewrite(plain, tmp_path / "merged.gguf", tensors=changes), layers=0)
+    assert container.read(folder / "model.gguf").tensors["blk.0.attn_qkv_gate.weight"].type == Q2_0
+    assert report_of(folder)["metrics"]["kl_student"] == pytest.approx(report_of(plain.parent)["metrics"]["kl_after"])
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"num_hidden_layers": 3}, "llama.block_count is 2, and the teacher's is 3"),
+        ({"vocab_size": 640}, "vocab_size is 512"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}, "rope.freq_base"),
+        ({"model_type": "qwen3"}, "general.architecture is llama"),
+    ],
+)
+def test_a_student_of_another_model_is_refused(qat, finished_qat, tmp_path, capsys, config, cause):
+    other = save_tiny_model(tmp_path / "other", **config)
+    assert not qat(expect=2, model=other, student=finished_qat / "model.gguf").exists()
+    assert cause in capsys.readouterr().err
+
+
+def as_ptq1_0(packed):
+    """An independent packer: five base-3 digits a byte, in runs of 16 and 8 bytes, then four in each of 2 bytes."""
+    codes, scales = codecs.unpack(packed)
+    parts = []
+    for run, size in zip((codes.long() + 1).split([80, 40, 8], -1), (16, 8, 2), strict=True):
+        digits = run.unflatten(-1, (-1, size))
+        number = sum(digits[..., place, :] * 3 ** (4 - place) for place in range(digits.shape[-2]))
+        parts.append(((number * 256 + 242) // 243).to(torch.uint8))
+    return Packed(PTQ1_0, packed.shape, torch.cat([*parts, scales.half().view(torch.uint8)], -1).flatten(1))
+
+
+@pytest.mark.parametrize("old", [as_ptq1_0, lambda packed: Packed(OLD_Q2_0, packed.shape, packed.data)])
+def test_read_only_types_convert_value_for_value_and_can_be_refined(qat, folded_qwen35, vector_teacher, tmp_path, old):
+    files = folded_qwen35[1]
+    tensors = {name: old(each) for name, each in container.read(files["pq2_0"]).tensors.items() if each.type == PQ2_0}
+    student = rewrite(files["pq2_0"], tmp_path / "old.gguf", tensors=tensors)
+    for kind, wanted in ((None, "pq2_0"), ("q2_0", "q2_0")):
+        assert strop("qat", convert=True, student=student, format=kind, out=tmp_path / wanted) == 0
+        assert not differing(tmp_path / wanted / "model.gguf", files[wanted])
+    assert statuses(qat(model=vector_teacher, student=student, layers=0))["untouched"] == "passed"
+
+
+def test_a_conversion_that_would_lose_values_is_refused(finished_qat, tmp_path, capsys):
+    assert strop("qat", convert=True, student=finished_qat / "model.gguf", format="pq2_0", out=tmp_path / "out") == 2
+    assert "a scale for every 64 weights" in capsys.readouterr().err

@@ -1,0 +1,31 @@
+import torch
+
+from jobs.qat.gguf.codecs import fit_ternary
+from jobs.qat.training.best import Best
+from jobs.qat.training.rounding import damped, round_with_feedback
+
+
+def moments(size):
+    mixing = torch.randn(size, size) * torch.logspace(0, -1.5, size)
+    return damped(mixing @ mixing.T, 0.01)
+
+
+def test_each_side_of_the_feedback_lowers_the_error_that_matters():
+    torch.manual_seed(0)
+    weight, inputs, outputs = torch.randn(100, 192), moments(192), moments(100)
+
+    def cost(codes, scales):
+        error = (codes.round().clamp(-1, 1) * scales).flatten(1) - weight
+        return (outputs @ error @ inputs * error).sum()
+
+    plain = cost(*fit_ternary(weight.view(100, 3, 64)))
+    along_rows = cost(*round_with_feedback(weight, inputs, torch.eye(100), 64))
+    both = cost(*round_with_feedback(weight, inputs, outputs, 64))
+    assert both < 0.9 * along_rows < 0.9 * 0.7 * plain
+
+
+def test_the_best_state_ignores_worse_ones_and_nan():
+    best = Best({}, {"start": float("nan")})
+    offers = {"a": 2.0, "b": 3.0, "c": float("nan"), "d": 1.0, "e": 1.0}
+    assert [best.offer(name, loss, {name: torch.ones(1)}) for name, loss in offers.items()] == [1, 0, 0, 1, 0]
+    assert list(best.data) == ["d"]

@@ -1,0 +1,68 @@
+import json
+import sys
+
+import pytest
+import yaml
+
+from tests.helpers import ROOT, make
+
+AWKWARD = "a b;'c' \"d\" $(shell echo no) `id` $HOME #e \\ %f, é"
+
+
+@pytest.fixture
+def docker(tmp_path):
+    """Runs make with a stand-in for the docker client, and returns the arguments that it got."""
+    (tmp_path / "docker").write_text(f"#!{sys.executable}\nimport json, sys\nprint(json.dumps(sys.argv[1:]))\n")
+    (tmp_path / "docker").chmod(0o755)
+
+    def run(*variables, **environment):
+        process = make("qat", "RUNNER=docker", *variables, PATH=f"{tmp_path}:/usr/bin:/bin", **environment)
+        assert process.returncode == 0, process.stderr
+        return json.loads(process.stdout)
+
+    return run
+
+
+def test_variables_reach_the_job_as_text(tmp_path, tiny_model, token_data):
+    out = tmp_path / AWKWARD
+    process = make("qat", "LAYERS=0,1", "DRY_RUN=1", f"MODEL={tiny_model()}", f"DATA={token_data}", f"OUT={out}")
+    assert process.returncode == 0, process.stderr
+    assert yaml.safe_load((out / "settings.yaml").read_text())["layers"] == "0,1"
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        (["LAYER=7"], "Did you mean LAYERS?"),
+        (["RUNER=k8s"], "Did you mean RUNNER?"),
+        (["RUNNER=slurm"], "Choose from local, docker, k8s"),
+        (["GPU=amd"], "no meaning with RUNNER=local"),
+        (["RUNNER=k8s", "LAYERS=x"], "such as 7,8"),
+        (["RUNNER=k8s", "GPU=intel"], "Choose from amd, amd-root, nvidia"),
+    ],
+)
+def test_mistakes_are_named_before_anything_starts(variables, message):
+    process = make("qat", *variables)
+    assert process.returncode == 2 and message in process.stderr and "Traceback" not in process.stderr
+
+
+def test_help():
+    assert "make test-integration" in make("help").stdout
+    assert "--layers" in make("qat", "HELP=1").stdout
+
+
+def test_the_docker_runner_picks_the_override_and_passes_settings(docker):
+    arguments = docker("GPU=amd", "LAYERS=7,8", f"MODEL={AWKWARD}", "HF_TOKEN=hf_secret", STROP_SEED="4")
+    files = [f"--file={ROOT}/docker-compose.yml", f"--file={ROOT}/docker-compose.rocm.yml"]
+    assert arguments == ["compose", *files, "run", "--rm", "qat", f"--model={AWKWARD}", "--seed=4", "--layers=7,8"]
+
+
+def test_the_docker_runner_mounts_inputs_read_only(docker, tmp_path):
+    (tmp_path / "rows").mkdir()
+    (tmp_path / "rows/a.jsonl").touch()
+    arguments = docker(f"DATA={tmp_path}/rows/*.jsonl", f"OUT={tmp_path}/out", "STUDENT=runs/qat/latest/model.gguf")
+    volumes = {argument for argument in arguments if argument.startswith("--volume")}
+    assert volumes == {
+        f"--volume={tmp_path}/{at}:{tmp_path}/{at}:{mode}" for at, mode in [("rows", "ro"), ("out", "rw")]
+    }
+    assert "--student=runs/qat/latest/model.gguf" in arguments
