@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from jobs.qat.gguf.vocabulary import TOKENS
 from jobs.qat.student import Student
 from shared.data.example import Example
 from shared.errors import OutsideError
-from shared.report import Check
+from shared.report import Check, environment
 
 VERSION = "0.3.38"
 _TOKENS_TO_COMPARE = 512
@@ -62,7 +61,7 @@ def compatibility(specs: dict[str, Spec], keys: Collection[str]) -> str:
 
 
 def why_unavailable() -> str | None:
-    installed = next((found.version for found in metadata.distributions(name="llama-cpp-python")), None)
+    installed = environment().get("llama-cpp-python")
     if installed and _release(installed) >= _release(VERSION):
         return None
     return (

@@ -84,7 +84,7 @@ class QatSettings(JobSettings):
     """Learning rate of a layer's scales and norm gains, relative to their size."""
     steps: int = Field(6, ge=0, le=10**7)
     """End-to-end steps after the layers are done."""
-    lr: float = Field(3e-3, ge=0, le=1)
+    lr: float = Field(1e-3, ge=0, le=1)
     """End-to-end learning rate of scales and norm gains, relative to their size."""
     end_to_end_code_lr: float = Field(0.0, ge=0, le=1)
     """Lets codes move end to end too, at 16 bytes of memory for each trained weight."""

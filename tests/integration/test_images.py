@@ -128,7 +128,8 @@ def test_by_itself_it_runs_as_a_user_with_a_writable_home_and_holds_nothing_priv
     config = json.loads(run(*buildah, "inspect", "--type=image", image))["OCIv1"]["config"]
     assert (config["User"], config["Entrypoint"]) == ("1000:1000", ["strop-entrypoint"])
     assert config["Labels"]["org.opencontainers.image.base.name"].startswith("localhost/base")
-    script = 'id -u && touch "$HOME/a" && mkdir -p "$HF_HOME" && find /opt /workspace -name "private*" -o -name ".env" -o -name "*.whl"'
+    script = 'id -u && touch "$HOME/a" && mkdir -p "$HF_HOME" && '
+    script += 'find /opt /workspace -name "private*" -o -name ".env" -o -name "*.whl"'
     assert run(*inside("sh", "-c", script)) == "1000\n"
     assert "qat" in run(*inside(*config["Entrypoint"], *config["Cmd"]))
 

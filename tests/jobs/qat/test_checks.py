@@ -66,7 +66,7 @@ def test_max_kl(qat):
 
 
 def test_without_llama_cpp_its_check_is_skipped_with_the_way_to_get_it(qat, monkeypatch, capsys):
-    monkeypatch.setattr(runtime.metadata, "distributions", lambda name: [])
+    monkeypatch.setattr(runtime, "environment", dict)
     assert statuses(qat())["llama_cpp"] == "skipped"
     output = capsys.readouterr().out
     assert "make llama-cpp" in output and "Older builds ignore its rotation" in output
