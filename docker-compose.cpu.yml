@@ -8,3 +8,4 @@ x-cpu: &cpu
 
 services:
   qat: *cpu
+  sft: *cpu

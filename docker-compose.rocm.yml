@@ -10,3 +10,4 @@ x-rocm: &rocm
 
 services:
   qat: *rocm
+  sft: *rocm

@@ -33,6 +33,9 @@ services:
   qat:
     <<: *job
     entrypoint: [strop-entrypoint, qat]
+  sft:
+    <<: *job
+    entrypoint: [strop-entrypoint, sft]
 
 volumes:
   cache:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 _LOG_INTERVAL_SECONDS = 30
 # Messages quote users' text, so nothing in them is markup.
@@ -23,6 +24,11 @@ def _printable(message: str) -> str:
 def say(message: str, style: str | None = None) -> None:
     stamp = "" if _console.is_terminal else time.strftime("%H:%M:%S ")
     _console.print(stamp + _printable(message), style=style)
+
+
+def highlight(spans: Sequence[tuple[str, bool]]) -> None:
+    """A paragraph in which the flagged spans stand out."""
+    _console.print(Text.assemble(*((_printable(text), "green" if lit else "dim") for text, lit in spans)), end="\n\n")
 
 
 def warn(message: str) -> None:

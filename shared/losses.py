@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
+# Logits made by one matrix product, and logits turned into their gradient in one go. On a CPU the first is large
+# because each product rewrites the head's whole gradient, and the second small to stay in the cache.
+CROSS_ENTROPY_LOGITS = {"cpu": (2**25, 2**20), "cuda": (2**29, 2**27)}
 
 
 def _kl_pass(
@@ -40,9 +43,9 @@ class _ChunkedKL(torch.autograd.Function):
         return ctx.saved_tensors[0] * upstream[:, None], None, None, None
 
 
-def logit_chunks(tokens: int, head: Tensor) -> list[slice]:
+def logit_chunks(tokens: int, head: Tensor, budget: int | None = None) -> list[slice]:
     """Runs of tokens whose logits fit a fixed budget: the larger the vocabulary, the shorter the run."""
-    step = max(1, LOGITS_AT_ONCE[head.device.type] // len(head))
+    step = max(1, (budget or LOGITS_AT_ONCE[head.device.type]) // len(head))
     return [slice(start, start + step) for start in range(0, tokens, step)]
 
 
@@ -60,6 +63,48 @@ def kl_and_agreement(
 ) -> tuple[Tensor, Tensor]:
     """Per token: KL(teacher || student), and whether both rank the same token first."""
     return _kl_pass(hidden, head, teacher_hidden, teacher_head, with_gradient=False)[:2]
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Overwrites each chunk of logits with its own gradient, so that only one copy of one chunk ever exists."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
+        weight, (outer, inner) = head.to(hidden.dtype), CROSS_ENTROPY_LOGITS[head.device.type]
+        total = hidden.new_zeros((), dtype=torch.float32)
+        ctx.hidden_gradient = torch.empty_like(hidden)
+        ctx.head_gradient = (
+            torch.zeros_like(head, dtype=torch.float32) if with_gradient and head.requires_grad else None
+        )
+        for part in logit_chunks(len(hidden), head, outer):
+            logits = hidden[part] @ weight.T
+            for rows in logit_chunks(len(logits), head, inner):
+                log_p, wanted = logits[rows].log_softmax(-1, dtype=torch.float32), targets[part][rows, None]
+                picked = log_p.gather(1, wanted)
+                total -= picked.sum()
+                if with_gradient:
+                    logits[rows] = log_p.exp_().scatter_(1, wanted, picked.expm1())
+            if with_gradient:
+                ctx.hidden_gradient[part] = logits @ weight
+            if ctx.head_gradient is not None:
+                ctx.head_gradient += logits.T @ hidden[part]
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        head_gradient, ctx.head_gradient = ctx.head_gradient, None
+        return (
+            ctx.hidden_gradient * upstream,
+            None if head_gradient is None else head_gradient.mul_(upstream),
+            None,
+            None,
+        )
+
+
+def cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """The sum over tokens, from normed states. Products are taken in the precision of `hidden`."""
+    total: Tensor = _ChunkedCrossEntropy.apply(hidden, head, targets, torch.is_grad_enabled())
+    return total
 
 
 def relative_distance(state: Tensor, target: Tensor) -> Tensor:

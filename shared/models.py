@@ -1,7 +1,10 @@
 """Finding a model on disk or on the hub, and opening its config and tokenizer."""
 
 import json
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,8 @@ from huggingface_hub import snapshot_download
 
 from shared.errors import InputError, OutsideError
 from shared.files import sha256
+from shared.settings import JobSettings
+from shared.tiny import save_tiny_model
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -48,7 +53,7 @@ class ModelSource:
         return {str(file): sha256(file) for file in sorted(files)}
 
 
-def open_model(name: str, trust_remote_code: bool = False) -> ModelSource:
+def open_model(name: str, trust_remote_code: bool = False, check_tokenizer: bool = True) -> ModelSource:
     transformers.logging.set_verbosity_error()
     folder, revision = Path(name).expanduser().absolute(), None
     if not folder.exists() and not name.startswith(("/", ".", "~")):
@@ -67,16 +72,31 @@ def open_model(name: str, trust_remote_code: bool = False) -> ModelSource:
     text_config = config.get_text_config()
     if quantization := getattr(config, "quantization_config", None):
         text_config.quantization_config = quantization
-    if tokenizer is not None and (top := max(tokenizer.get_vocab().values())) >= text_config.vocab_size:
-        raise InputError(
-            f"--model {name}: its tokenizer has the id {top}, beyond the embedding's {text_config.vocab_size} rows. "
-            "Use the tokenizer that the model was trained with."
-        )
+    if tokenizer is not None and check_tokenizer:
+        check_tokenizer_fits(tokenizer, text_config, f"The tokenizer of --model {name}")
     return ModelSource(name, folder, revision, text_config, tokenizer, _stop_ids(folder, text_config, tokenizer))
 
 
+@contextmanager
+def model_for(settings: JobSettings, check_tokenizer: bool = True, **smoke_sizes: Any) -> Iterator[ModelSource]:
+    """`--model`, or with `--smoke` a tiny random one that lasts as long as the block."""
+    if not settings.smoke:
+        yield open_model(settings.model, settings.trust_remote_code, check_tokenizer)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield replace(open_model(str(save_tiny_model(Path(folder), **smoke_sizes))), name="smoke", revision="random")
+
+
+def check_tokenizer_fits(tokenizer: Any, config: Any, name: str) -> None:
+    if (top := max(tokenizer.get_vocab().values(), default=0)) >= config.vocab_size:
+        raise InputError(
+            f"{name} has the id {top}, beyond the embedding's {config.vocab_size} rows. "
+            "Use the tokenizer that the model was trained with."
+        )
+
+
 def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> list[int]:
-    declared = _read_json(folder / "generation_config.json").get("eos_token_id", config.eos_token_id)
+    declared = _read_json(folder / "generation_config.json").get("eos_token_id", getattr(config, "eos_token_id", None))
     stops = [*(declared if isinstance(declared, list) else [declared]), getattr(tokenizer, "eos_token_id", None)]
     return [stop for stop in dict.fromkeys(stops) if stop is not None and stop < config.vocab_size]
 

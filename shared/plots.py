@@ -26,7 +26,8 @@ class Plot:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        axes.legend(frameon=False)
+        if axes.lines:
+            axes.legend(frameon=False)
         image = io.BytesIO()
         figure.savefig(image, format="svg", metadata={"Date": None})
         return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

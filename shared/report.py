@@ -2,6 +2,7 @@
 
 import math
 import platform
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
@@ -11,6 +12,7 @@ from typing import Any, Literal
 import jinja2
 
 from shared import console
+from shared.data.row import Tally
 from shared.files import write_json, write_text
 from shared.plots import Plot
 
@@ -47,6 +49,13 @@ class Report:
     plots: list[Plot] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     headline: tuple[str, ...] = ()  # the metrics that the terminal shows
+
+    def add_rows(self, tallies: Mapping[str, Tally]) -> None:
+        """The counts of --data as metrics, and for each flag the rows that were lost."""
+        self.metrics |= tallies["--data"].metrics()
+        for name, tally in tallies.items():
+            columns = ["fate", "reason", "rows", "first"]
+            self.tables.append(Table(f"Rows of {name} that were dropped or cut", columns, tally.losses()))
 
     @property
     def passed(self) -> bool:

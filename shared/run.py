@@ -11,7 +11,7 @@ from typing import Any
 
 from shared import console
 from shared.errors import EXIT_CHECK
-from shared.files import sha256, write_text
+from shared.files import remove, sha256, write_text
 from shared.report import Report, environment, json_safe, print_summary, write_report
 from shared.run_folder import claim
 from shared.settings import JobSettings
@@ -49,6 +49,9 @@ class Run:
                     entries[entry["stage"], entry["step"]] = entry
         return [entry for entry in entries.values() if stage in (None, entry["stage"])]
 
+    def curve(self, stage: str, name: str) -> list[tuple[float, float]]:
+        return [(entry["step"], entry[name]) for entry in self.history(stage) if entry.get(name) is not None]
+
     def _tidy_log(self) -> None:
         write_text(self.folder / "metrics.jsonl", "".join(json.dumps(entry) + "\n" for entry in self.history()))
 
@@ -57,6 +60,7 @@ class Run:
         published = {}
         for name, candidate in outputs.items():
             if report.passed:
+                remove(self.folder / name)  # left by a run that was killed just here
                 published[name] = sha256(candidate.replace(self.folder / name))
             else:
                 report.notes.append(f"A check failed, so there is no {name}. The rejected file is {candidate}.")

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import shutil
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,14 +12,13 @@ import yaml
 
 from shared import console
 from shared.errors import EXIT_CHECK, InputError, JobError, OutsideError
-from shared.files import sha256, write_json, write_text
+from shared.files import remove, sha256, write_json, write_text
 from shared.settings import JobSettings, flag
 
 RUN_FORMAT = 1
 _IDENTITY, _LOCK = "run.json", ".lock"
 _CONTENTS = ("report.json", "report.html", "metrics.jsonl", "settings.yaml", "checkpoint")
 _IGNORED = (_LOCK, f"{_IDENTITY}.partial", "lost+found")
-_FREE_TO_CHANGE = ("device",)  # a replaced pod may land on other hardware
 
 
 class AlreadyFinishedError(JobError):
@@ -82,7 +80,7 @@ def _settle(folder: Path, identity: dict[str, Any], settings: JobSettings) -> No
         console.say(f"Resuming {folder}")
         return
     for name, digest in report["outputs"].items():
-        if not (folder / name).is_file() or sha256(folder / name) != digest:
+        if not (folder / name).exists() or sha256(folder / name) != digest:
             raise InputError(f"{folder / name} is gone or changed since its run. Add --overwrite to make it again.")
     raise AlreadyFinishedError(folder, report["status"])
 
@@ -94,10 +92,7 @@ def _clear(folder: Path, held: dict[str, Any], inputs: Collection[str]) -> None:
         if any(Path(name).resolve().is_relative_to(path) for path in doomed):
             raise InputError(f"--overwrite would delete {name}, which this run reads. Name another --out.")
     for path in doomed:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+        remove(path)
 
 
 def _differences(held: dict[str, Any], identity: dict[str, Any], settings: JobSettings) -> list[str]:
@@ -108,7 +103,7 @@ def _differences(held: dict[str, Any], identity: dict[str, Any], settings: JobSe
     changed = [
         f"{flag(name)} was {before[name]} and is now {value}"
         for name, value in identity["settings"].items()
-        if name not in _FREE_TO_CHANGE and before[name] != value
+        if name not in settings.FREE_TO_CHANGE and before[name] != value
     ]
     old, new = held["inputs"], identity["inputs"]
     return changed or [f"{name} has changed" for name in old | new if old.get(name) != new.get(name)]

@@ -38,6 +38,8 @@ class JobSettings(BaseSettings):
     )
     # What --smoke puts in place of the job's real sizes.
     SMOKE: ClassVar[dict[str, Any]] = {}
+    # What may differ when a run resumes. A replaced pod may land on other hardware.
+    FREE_TO_CHANGE: ClassVar[tuple[str, ...]] = ("device",)
 
     model: str = Field(DEFAULT_MODEL, min_length=1)
     """Hub name or folder of the model."""

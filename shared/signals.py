@@ -10,6 +10,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 class Interrupted(BaseException):
     def __init__(self, number: int) -> None:
+        super().__init__(number)
         self.exit_code = 128 + number
 
 

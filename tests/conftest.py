@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shared.tiny import save_tiny_model
-from tests.helpers import MODELS, QUICK_QAT, strop, token_rows, write_rows
+from tests.helpers import MODELS, QUICK_QAT, QUICK_SFT, strop, token_rows, write_rows
 
 
 @pytest.fixture(scope="session")
@@ -36,15 +36,29 @@ def qat_settings(tiny_model, token_data):
     return QUICK_QAT | {"model": tiny_model(), "data": token_data}
 
 
-@pytest.fixture
-def qat(qat_settings, tmp_path):
-    """Runs a quick qat in this process, asserts its exit code, and returns its folder."""
+@pytest.fixture(scope="session")
+def sft_settings(tiny_model):
+    return QUICK_SFT | {"model": tiny_model()}
+
+
+def runner(job, defaults, folder):
+    """Runs a quick job in this process, asserts its exit code, and returns its folder."""
 
     def run(out="run", expect=0, **settings):
-        assert strop("qat", **qat_settings | settings, out=tmp_path / out) == expect
-        return tmp_path / out
+        assert strop(job, **defaults | settings, out=folder / out) == expect
+        return folder / out
 
     return run
+
+
+@pytest.fixture
+def qat(qat_settings, tmp_path):
+    return runner("qat", qat_settings, tmp_path)
+
+
+@pytest.fixture
+def sft(sft_settings, tmp_path):
+    return runner("sft", sft_settings, tmp_path)
 
 
 @pytest.fixture(scope="session")

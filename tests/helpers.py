@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -52,6 +53,7 @@ QUICK_QAT = {
     "other_rows": 0,
     "samples": 0,
 }
+QUICK_SFT = {"device": "cpu", "dtype": "fp32", "max_steps": 4, "batch_size": 6, "lr": 1e-3, "samples": 0}
 
 
 def write_rows(path, rows):
@@ -84,6 +86,20 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
+
+
+def signal_at(monkeypatch, owner, name, call, number):
+    """Raise a signal in the given call of a function. Returns the list of its calls so far."""
+    original, calls = getattr(owner, name), []
+
+    def counted(*arguments):
+        calls.append(name)
+        if len(calls) == call:
+            signal.raise_signal(number)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
 
 
 def report_of(folder):

@@ -43,6 +43,8 @@ def manifests(submission: Submission, name: str) -> dict[str, Any]:
     container = pod["containers"][0]
     # Kubernetes would expand $(NAME) in an argument; $$ stands for a plain dollar sign.
     container["args"] += [f"{flag(field)}={value.replace('$', '$$')}" for field, value in values.items()]
+    limits = container["resources"]["limits"]
+    limits.update({resource: submission.gpus for resource in limits if resource.endswith("/gpu")})
     container["image"] = submission.placement.get("IMAGE", container["image"])
     return found
 

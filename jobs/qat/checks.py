@@ -32,6 +32,12 @@ def check_values(result: Student, trained: Collection[str]) -> Check:
     return _none_of("values", faulty, f"trained tensors with a code 3, a NaN or a value beyond {_LARGEST_VALUE:,}")
 
 
+def check_written(file: Gguf, trained: Student) -> Check:
+    stored = merged.split(file.tensors, trained.slots)
+    faulty = [name for name, packed in trained.tensors.items() if not torch.equal(packed.data.cpu(), stored[name].data)]
+    return _none_of("written", faulty, "tensors on disk that differ from the trained ones")
+
+
 def check_untouched(result: Gguf, student: Gguf, trained: Collection[str]) -> Check:
     """Untrained tensors keep their bytes, or their values in another type. Metadata follows types alone."""
 

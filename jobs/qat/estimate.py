@@ -5,11 +5,9 @@ import math
 from jobs.qat.gguf.layout import Slot
 from jobs.qat.plan import Plan
 from jobs.qat.settings import QatSettings
-from shared.device import Compute
+from shared.device import LIBRARY_BYTES, Compute
 from shared.losses import LOGITS_AT_ONCE
 from shared.models import ModelSource
-
-_LIBRARIES = 0.6e9  # Python, torch and transformers; about as much as a CUDA context
 
 
 def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Compute) -> dict[str, int]:
@@ -24,8 +22,8 @@ def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Co
     fishers = max(sum(slot.shape[0] ** 2 for slot in matrices(layer)) for layer in plan.layers)
     widest, trained = max(width, config.intermediate_size), block * len(plan.layers)
     file = sum(kind.size(shape) for kind, shape in plan.specs.values())
-    head, logits = config.vocab_size * width, 16 * LOGITS_AT_ONCE[compute.device.type]
-    tokens = max(settings.batch_tokens, settings.max_length)
+    head, tokens = config.vocab_size * width, max(settings.batch_tokens, settings.max_length)
+    logits = 16 * min(LOGITS_AT_ONCE[compute.device.type], tokens * config.vocab_size)
     activations = item * tokens * (5 * widest + 12 * width)
 
     initialising = 4 * (fishers + 6 * widest**2 + 3 * block)
@@ -43,6 +41,6 @@ def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Co
     gradients = 2 * 2 * settings.sensitivity_tokens * len(plan.layers) * width
     decoded = 0 if compute.device.type == "cuda" else item * block * depth  # for generating
     return {
-        "memory_bytes": int(_LIBRARIES + resident + max(2 * item * head + stage, evaluating)),
+        "memory_bytes": int(LIBRARY_BYTES[compute.device.type] + resident + max(2 * item * head + stage, evaluating)),
         "disk_bytes": int(3 * file + 5 * 4 * settings.block_tokens * width + targets + gradients + decoded),
     }

@@ -7,16 +7,17 @@ from functools import cache
 
 import torch
 
-from jobs.qat.generate import assembled, generate
+from jobs.qat.assembly import assembled
 from jobs.qat.network import Network
 from jobs.qat.settings import QatSettings
 from shared import console
-from shared.data.encoder import Encoder
+from shared.data.encoder import Encoder, fitted
 from shared.data.example import Example
 from shared.data.row import Row, Tally, UnusableRowError
 from shared.data.sources import SAMPLES, find_source
 from shared.data.store import RowStore
 from shared.errors import InputError
+from shared.generation import generate
 from shared.models import ModelSource
 from shared.run import Run
 from shared.storage import load_checkpoint, save_checkpoint
@@ -48,16 +49,9 @@ def choose_examples(settings: QatSettings, source: ModelSource, order: str) -> D
     def encode(rows: Iterable[Row], tally: Tally) -> Iterator[list[Example]]:
         for row in rows:
             try:
-                examples = encoder.encode(row, window)
-                fitting = [example for example in examples if len(example.prompt) < max_length]
-                if not fitting:
-                    raise UnusableRowError(f"its prompt fills --max-length {max_length}")
+                yield fitted(encoder.encode(row, window), max_length, row, tally)
             except UnusableRowError as error:
                 tally.drop(str(error), row.where)
-                continue
-            if any(len(example.ids) > max_length for example in examples) or len(fitting) < len(examples):
-                tally.cut(f"it is longer than --max-length {max_length}", row.where)
-            yield [Example(example.ids[:max_length], example.is_answer[:max_length]) for example in fitting]
 
     def hold_out(store: RowStore, wanted: int, share: int = 1) -> list[Example]:
         """One row for each of `wanted` questions, but at most one question in `share`."""
@@ -123,7 +117,7 @@ def with_answers(splits: Splits, teacher: Network, stop_ids: list[int], settings
                 torch.manual_seed(settings.seed + start)
                 new_tokens = min(settings.max_new_tokens, max_length - len(batch[0]))
                 written = generate(
-                    generator, teacher, list(map(list, batch)), stop_ids, new_tokens, settings.temperature
+                    generator, teacher.compute, list(map(list, batch)), stop_ids, new_tokens, settings.temperature
                 )
                 save_checkpoint(path, {}, answers=written)
             answers |= {ids: answer[: max_length - len(ids)] for ids, answer in zip(batch, written, strict=True)}

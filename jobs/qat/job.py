@@ -1,9 +1,5 @@
 """Distil a model into a ternary GGUF file, and check that file as it lies on disk."""
 
-import tempfile
-from dataclasses import replace
-from pathlib import Path
-
 from jobs.qat import checks, runtime
 from jobs.qat.batches import States, first_tokens, make_batches
 from jobs.qat.convert import convert
@@ -23,10 +19,9 @@ from jobs.qat.training.setup import Training
 from shared import console
 from shared.device import Compute, choose_compute
 from shared.files import human_bytes, sha256
-from shared.models import ModelSource, open_model
+from shared.models import ModelSource, model_for
 from shared.report import Report
 from shared.run import Run, finish_dry_run, open_run
-from shared.tiny import save_tiny_model
 
 _SMOKE_DEPTH = 9  # so that the default layers exist
 
@@ -35,21 +30,18 @@ def run(settings: QatSettings) -> int:
     if settings.convert:
         return convert(settings)
     compute = choose_compute(settings.device, settings.dtype)
-    if not settings.smoke:
-        source = open_model(settings.model, settings.trust_remote_code)
-        return _distil(settings, source, source.fingerprint(), compute)
-    with tempfile.TemporaryDirectory() as folder:
-        source = open_model(str(save_tiny_model(Path(folder), num_hidden_layers=_SMOKE_DEPTH)))
-        return _distil(settings, replace(source, name="smoke"), {"smoke": "a tiny random model"}, compute)
+    with model_for(settings, num_hidden_layers=_SMOKE_DEPTH) as source:
+        return _distil(settings, source, compute)
 
 
-def _distil(settings: QatSettings, source: ModelSource, inputs: dict[str, str], compute: Compute) -> int:
+def _distil(settings: QatSettings, source: ModelSource, compute: Compute) -> int:
     # Whatever can be refused is refused before the run folder is touched.
     plan = make_plan(settings, source)
     student_hash = sha256(plan.student.path) if plan.student else ""
     # A refinement draws other rows than the run that made its student.
     data = choose_examples(settings, source, order=f"{settings.seed}{student_hash}")
-    inputs = inputs | data.fingerprint | ({str(plan.student.path.absolute()): student_hash} if plan.student else {})
+    inputs = source.fingerprint() | data.fingerprint
+    inputs |= {str(plan.student.path.absolute()): student_hash} if plan.student else {}
     _describe(settings, source, plan, data, compute)
     if settings.dry_run:
         report = _with_rows(_forecast(settings, source, plan, compute), data)
@@ -63,15 +55,17 @@ def _distil(settings: QatSettings, source: ModelSource, inputs: dict[str, str], 
             start = plan.student.path
         else:
             write_start(plan, Student(plan.student, source.config, compute) if plan.student else teacher, start)
-        _train(settings, plan, teacher, Student(container.read(start), source.config, compute), splits, run, candidate)
+        student = Student(container.read(start), source.config, compute)
+        _train(settings, plan, teacher, student, splits, run)
+        student.write(candidate)
+        written = checks.check_written(container.read(candidate), student)
+        del student  # the judge reads its own from disk
         teacher.release_head()
-        report = Judge(settings, source, plan, splits, compute, run).judge(start, candidate)
+        report = Judge(settings, source, plan, splits, compute, run).judge(start, candidate, written)
         return run.finish(_with_rows(report, data), {OUTPUT: candidate})
 
 
-def _train(
-    settings: QatSettings, plan: Plan, teacher: Teacher, student: Student, splits: Splits, run: Run, candidate: Path
-) -> None:
+def _train(settings: QatSettings, plan: Plan, teacher: Teacher, student: Student, splits: Splits, run: Run) -> None:
     batches = make_batches(splits.train, settings.batch_tokens, settings.seed)
     validation = make_batches(splits.validation, settings.batch_tokens)
     if student.head_slot.name in plan.fresh:
@@ -81,7 +75,6 @@ def _train(
     training = Training(settings, plan, teacher, student, batches, validation, run)
     train_blocks(training)
     train_end_to_end(training)
-    student.write(candidate)
 
 
 def _describe(settings: QatSettings, source: ModelSource, plan: Plan, data: Data, compute: Compute) -> None:
@@ -109,6 +102,6 @@ def _forecast(settings: QatSettings, source: ModelSource, plan: Plan, compute: C
 
 
 def _with_rows(report: Report, data: Data) -> Report:
-    report.metrics |= data.tallies["--data"].metrics() | {"training_examples": len(data.splits.train)}
-    report.tables += [tally.table(f"Rows of {name} that were dropped or cut") for name, tally in data.tallies.items()]
+    report.add_rows(data.tallies)
+    report.metrics["training_examples"] = len(data.splits.train)
     return report

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jobs.qat import checks, runtime
+from jobs.qat.assembly import assembled
 from jobs.qat.batches import make_batches
 from jobs.qat.evaluate import Scores, compare, spaced_layers
 from jobs.qat.examples import Splits
-from jobs.qat.generate import assembled, generate
 from jobs.qat.gguf import container
 from jobs.qat.network import Network
 from jobs.qat.plan import Plan
@@ -18,6 +18,7 @@ from jobs.qat.teacher import Teacher
 from shared import console
 from shared.data.example import Example
 from shared.device import Compute
+from shared.generation import generate
 from shared.models import ModelSource
 from shared.plots import Plot
 from shared.report import Check, Report, Table
@@ -46,9 +47,9 @@ class Judge:
     compute: Compute
     run: Run
 
-    def judge(self, start: Path, candidate: Path) -> Report:
+    def judge(self, start: Path, candidate: Path, written: Check) -> Report:
         """Score the files as they are on disk. A refined file that does worse than its student is replaced by it."""
-        settings, plan, report = self.settings, self.plan, Report(headline=_HEADLINE)
+        settings, plan, report = self.settings, self.plan, Report(checks=[written], headline=_HEADLINE)
         teacher = Teacher(self.source, self.compute.exact())
         students = {"before": self._read(start), "after": self._read(candidate)}
         if plan.student and not plan.refines_only:
@@ -70,12 +71,12 @@ class Judge:
         if self.splits.other:
             others = self._compare(teacher, students, self.splits.other, "Evaluating the other domain")
             report.metrics |= {f"kl_other_{name}": each.kl for name, each in others.items()}
-        report.metrics["held_out_tokens"] = sum(sum(example.is_answer[1:]) for example in self.splits.held_out)
+        report.metrics["held_out_tokens"] = sum(example.trained_tokens for example in self.splits.held_out)
         report.metrics |= checks.size_metrics([packed.spec for packed in students["after"].file.tensors.values()])
         self._count_codes(report, students["before"], students["after"])
         self._plot(report, scores)
         self._check(report, students["after"], scores)
-        if report.checks[0].status == "passed":  # a network with broken values cannot write
+        if report.passed:  # a broken network may not be able to write
             self._sample(report, students["after"])
         return report
 
@@ -99,15 +100,15 @@ class Judge:
         report.plots.append(Plot("Codes changed from the starting file", "layer", "%", {"codes": points}))
 
     def _plot(self, report: Report, scores: dict[str, Scores]) -> None:
-        def series(stage: str, key: str) -> list[tuple[float, float]]:
-            return [(entry["step"], entry[key]) for entry in self.run.history(stage) if entry.get(key) is not None]
-
         distances = {name: [(float(at), y) for at, y in enumerate(each.distances)] for name, each in scores.items()}
         report.plots.insert(0, Plot("Held-out distance from the teacher's states", "layer", "relative", distances))
-        stages = {name: series("block", name) for name in ("start", "initialised", "trained")}
+        stages = {name: self.run.curve("block", name) for name in ("start", "adjusted", "initialised", "trained")}
         report.plots.append(Plot("Validation loss of each trained layer", "layer", "loss", stages))
         if self.settings.steps:
-            curves = {"training": series("end_to_end", "loss"), "validation": series("validation", "loss")}
+            curves = {
+                "training": self.run.curve("end_to_end", "loss"),
+                "validation": self.run.curve("validation", "loss"),
+            }
             report.plots.append(Plot("End-to-end objective", "step", "KL + alpha x distance", curves))
 
     def _check(self, report: Report, result: Student, scores: dict[str, Scores]) -> None:
@@ -132,9 +133,7 @@ class Judge:
         report.notes.append(runtime.compatibility(plan.specs, plan.metadata))
 
     def _sample(self, report: Report, result: Student) -> None:
-        # Plain text has a prompt of one token, which says too little to continue from.
-        examples = self.splits.held_out[: self.settings.samples]
-        prompts = [each.prompt if len(each.prompt) > 1 else each.ids[:32] for each in examples]
+        prompts = [example.opening for example in self.splits.held_out[: self.settings.samples]]
         if not prompts:
             return
         console.say("Writing sample answers")
@@ -142,7 +141,9 @@ class Judge:
         columns = [prompts]
         for network in (Teacher(self.source, self.compute), Student(result.file, self.source.config, self.compute)):
             with assembled(network, self.run.cache) as model:
-                columns.append(generate(model, network, prompts, self.source.stop_ids, self.settings.sample_tokens))
+                columns.append(
+                    generate(model, self.compute, prompts, self.source.stop_ids, self.settings.sample_tokens)
+                )
             network.release_head()
         spell = str if self.source.tokenizer is None else self.source.tokenizer.decode
         rows = [[spell(ids) for ids in row] for row in zip(*columns, strict=True)]

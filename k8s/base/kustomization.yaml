@@ -6,6 +6,7 @@ labels:
 resources:
   - storage.yaml
   - qat.yaml
+  - sft.yaml
 patches:
   - path: every-job.yaml
     target: {kind: Job}

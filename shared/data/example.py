@@ -19,3 +19,18 @@ class Example(NamedTuple):
     @property
     def has_answer(self) -> bool:
         return any(self.is_answer)
+
+    @property
+    def opening(self) -> list[int]:
+        """What to generate from. Plain text has a prompt of one token, which says too little."""
+        return self.prompt if len(self.prompt) > 1 else self.ids[:32]
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(self.is_answer[1:])
+
+    @property
+    def answer_endings(self) -> list[int]:
+        """The last token of each answer."""
+        following = [*self.is_answer[1:], False]
+        return [token for token, now, then in zip(*self, following, strict=True) if now and not then]

@@ -55,10 +55,10 @@ def _passages(path: Path, text: TextIO, one_a_line: bool) -> Iterator[Record]:
             continue
         first, passage = first if passage else number, passage + line
         if one_a_line or len(passage) >= _PASSAGE_CHARACTERS * (4 if line.strip() else 1):
-            yield Record(f"{path}, line {first}", {"line" if one_a_line else "text": passage.rstrip()})
+            yield Record(f"{path}, line {first}", {"line" if one_a_line else "text": passage.rstrip()}, passage=True)
             passage = ""
     if passage:
-        yield Record(f"{path}, line {first}", {"text": passage.rstrip()})
+        yield Record(f"{path}, line {first}", {"text": passage.rstrip()}, passage=True)
 
 
 def _table(path: Path, text: TextIO, columns: dict[str, str]) -> Iterator[Record]:

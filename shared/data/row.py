@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shared import console
-from shared.report import Table
 
 Message = dict[str, Any]
 
@@ -14,6 +13,7 @@ class Record(NamedTuple):
 
     where: str
     value: Any
+    passage: bool = False  # cut from a longer text
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Row:
     messages: list[Message] | None = None
     tools: list[Any] | None = None
     text: str | None = None
+    passage: bool = False  # the text goes on in another row
     prompt_ids: list[int] | None = None
     answer_ids: list[int] | None = None
 
@@ -59,12 +60,12 @@ class Tally:
         return {"rows": self.rows, "rows_dropped": self.count("dropped"), "rows_cut": self.count("cut")}
 
     def lines(self) -> list[str]:
-        return [f"{count} {fate}: {reason} (first: {where})" for fate, reason, count, where in self.table("").rows]
+        return [f"{count} {fate}: {reason} (first: {where})" for fate, reason, count, where in self.losses()]
 
     def warn(self, label: str) -> None:
         for line in self.lines():
             console.warn(f"{label}: {line}")
 
-    def table(self, title: str) -> Table:
-        rows = [[*key, *counted] for key, counted in self._losses.items()]
-        return Table(title, ["fate", "reason", "rows", "first"], rows)
+    def losses(self) -> list[list[Any]]:
+        """Fate, reason, count and first place of each kind of loss."""
+        return [[*key, *counted] for key, counted in self._losses.items()]

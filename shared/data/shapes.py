@@ -44,7 +44,7 @@ def to_rows(record: Record, columns: dict[str, str]) -> Iterator[Row]:
     instances = fields.get("instances")
     for instance in instances if isinstance(instances, list) else [{}]:
         extra = present_fields(instance) if isinstance(instance, dict) else {}
-        yield _row(record.where, fields | extra, {normal_key(key) for key in value}, columns)
+        yield _row(record, fields | extra, {normal_key(key) for key in value}, columns)
 
 
 def _assign_roles(fields: dict[str, Any], keys: set[str], columns: dict[str, str]) -> dict[str, Any]:
@@ -61,8 +61,8 @@ def _assign_roles(fields: dict[str, Any], keys: set[str], columns: dict[str, str
     return {role: value for role, value in roles.items() if value is not None}
 
 
-def _row(where: str, fields: dict[str, Any], keys: set[str], columns: dict[str, str]) -> Row:
-    roles = _assign_roles(fields, keys, columns)
+def _row(record: Record, fields: dict[str, Any], keys: set[str], columns: dict[str, str]) -> Row:
+    where, roles = record.where, _assign_roles(fields, keys, columns)
     prompt, answer = roles.get("prompt"), roles.get("answer")
     if "messages" in roles:
         turns = as_structure(roles["messages"], "messages")
@@ -73,7 +73,7 @@ def _row(where: str, fields: dict[str, Any], keys: set[str], columns: dict[str, 
         if "input" in roles and not isinstance(prompt, list):
             turns[-2 if answer is not None else -1]["input"] = roles["input"]
     elif "text" in roles:
-        return Row(where, text=as_text(roles["text"]))
+        return Row(where, text=as_text(roles["text"]), passage=record.passage)
     else:
         raise UnusableRowError("its prompt or text is empty")
     messages = read_messages(turns)
@@ -107,4 +107,6 @@ def _tools(value: Any) -> list[Any] | None:
     tools = as_structure(value, "tools") or []
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise UnusableRowError("its tools are not a list of objects")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+    return [
+        tool if isinstance(tool.get("function"), dict) else {"type": "function", "function": tool} for tool in tools
+    ] or None

@@ -56,7 +56,7 @@ class RowStore:
             raise OutsideError(f"Cannot index {source.name}: {error}. Point TMPDIR at a disk with room.") from error
 
     def _add(self, row: Row) -> None:
-        content = {key: value for key, value in vars(row).items() if key != "where" and value is not None}
+        content = {key: value for key, value in vars(row).items() if key != "where" and value}
         try:
             body = json.dumps(content, ensure_ascii=False, default=str).encode()
         except UnicodeEncodeError:

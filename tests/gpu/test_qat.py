@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from jobs.qat import generate
+from jobs.qat import assembly
 from jobs.qat.teacher import Teacher
 from shared.device import choose_compute
+from shared.generation import generate
 from shared.models import open_model
 from tests.helpers import MODELS, report_of, statuses, strop
 
@@ -27,9 +28,9 @@ def test_refining(qat, finished_qat):
 def test_blocks_that_do_not_fit_are_streamed_while_generating(tiny_model, tmp_path, monkeypatch):
     teacher, answers = Teacher(open_model(str(tiny_model())), choose_compute("cuda", "fp32")), []
     for share in (0.7, 0.0):
-        monkeypatch.setattr(generate, "_GPU_SHARE", share)
-        with generate.assembled(teacher, tmp_path) as model:
-            answers.append(generate.generate(model, teacher, [[5, 9, 100]], [], 8))
+        monkeypatch.setattr(assembly, "_GPU_SHARE", share)
+        with assembly.assembled(teacher, tmp_path) as model:
+            answers.append(generate(model, teacher.compute, [[5, 9, 100]], [], 8))
     assert answers[0] == answers[1]
 
 

@@ -21,7 +21,6 @@ from shared.losses import relative_distance
 from shared.storage import load_checkpoint, save_checkpoint
 
 _FISHER_DAMPING = 0.3  # it is measured on few tokens, so no direction is taken to be free
-_NUDGE = 0.45  # how near to a threshold the latent of an existing code may start
 
 
 def train_blocks(training: Training) -> None:
@@ -65,11 +64,16 @@ def _train_block(
         judge = partial(training.objective.mean, training.validation, ours)
     best = Best({slot.name: student.tensors[slot.name].data for slot in slots}, {"start": judge()})
 
-    latents = initialise_block(student, sensitivity.matrices, ours, theirs, halfway, targets, training.block_batches)
-    initialised = {slot.name: student.tensors[slot.name].data for slot in slots}
-    if not best.offer("initialised", judge(), initialised):
-        student.update(best.data)
-        latents = {slot.name: _latents_of_codes(training, slot.name) for slot in matrices}
+    start, latents = best.data, {slot.name: codecs.unpack(student.packed(slot.name)).codes for slot in matrices}
+    for name in ["initialised"] if training.plan.fresh & start.keys() else ["adjusted", "initialised"]:
+        student.update(start)
+        states = ours, theirs, halfway, targets
+        made = initialise_block(student, sensitivity.matrices, *states, training.block_batches, name == "adjusted")
+        if best.offer(name, judge(), {slot.name: student.tensors[slot.name].data for slot in slots}):
+            latents = made
+        del made
+    student.update(best.data)
+    sensitivity.matrices.clear()  # gigabytes at 27B, which the optimiser needs next
 
     trainable = Trainable(student, slots, latents)
     optimizer = trainable.optimizer(settings.block_lr, settings.code_lr)
@@ -106,11 +110,3 @@ class _BlockLoss:
         weights = self.inputs.network.block(self.inputs.layer)
         total = torch.stack([self.total(batch, weights) for batch in batches]).sum()
         return total.item() / sum(len(batch.scored) for batch in batches)
-
-
-def _latents_of_codes(training: Training, name: str) -> Tensor:
-    """Latents that round to the present codes, and lean towards the teacher's weights."""
-    codes, scales = codecs.unpack(training.student.packed(name))
-    wanted = training.student.slots[name].to_file(training.teacher.weight(training.teacher.slots[name]))
-    lean = (wanted.view(codes.shape) / scales - codes).nan_to_num(0, 0, 0)
-    return codes + _NUDGE * lean.clamp(-1, 1)

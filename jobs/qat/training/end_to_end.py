@@ -30,7 +30,7 @@ def train_end_to_end(training: Training) -> None:
     if settings.end_to_end_code_lr:
         # Latents start in the middle of their code, so that only a steady gradient flips one.
         matrices = (slot.name for slot in slots if slot.role == "matrix")
-        latents = {name: codecs.unpack(student.packed(name)).codes.float() for name in matrices}
+        latents = {name: codecs.unpack(student.packed(name)).codes for name in matrices}
     trainable = Trainable(student, slots, latents)
     optimizer = trainable.optimizer(settings.lr, settings.end_to_end_code_lr)
     objective = training.objective

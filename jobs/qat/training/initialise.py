@@ -15,9 +15,10 @@ from jobs.qat.gguf.codecs import Ternary
 from jobs.qat.gguf.layout import STAGES, Slot
 from jobs.qat.network import MIXER_NORM, MLP_NORM, Network
 from jobs.qat.student import Student
+from jobs.qat.training.descent import descend
 from jobs.qat.training.rounding import damped, ridge, round_with_feedback
 
-_RIDGE = 0.05  # pulls the solution towards the teacher's weights where the tokens say little
+_RIDGE = 0.05  # pulls the solution towards known weights where the tokens say little; more so when they are few
 _INPUT_DAMPING = 0.1
 _OUTPUT_DAMPING = 0.5  # the Fisher matrices come from few tokens, so their diagonals count for more
 _TABLE_DAMPING = 1.0
@@ -35,11 +36,12 @@ def initialise_block(
     halfway: States,
     targets: States,
     batches: Sequence[Batch],
+    keep_codes: bool,
 ) -> dict[str, Tensor]:
     """Round the block's matrices, update the student, and return their latents.
 
     `ours` and `theirs` stand before the layer; `halfway` and `targets` are the teacher's states in and after it.
-    `fishers` is emptied on the way, because at 27B it holds gigabytes.
+    With `keep_codes`, the student's present weights are the starting point, and only single codes are flipped.
     """
     layer, teacher = ours.layer, theirs.network
     teacher_weights, latents = teacher.block(layer), {}
@@ -65,15 +67,17 @@ def initialise_block(
 
     def fit(slots: list[Slot], samples: Samples, given_outputs: bool) -> None:
         moments, cross = _moments(samples)
-        factor = torch.linalg.cholesky(damped(moments, _RIDGE))
+        pull = max(_RIDGE, len(moments) / sum(batch.tokens for batch in batches))
+        factor = torch.linalg.cholesky(damped(moments, pull))
         for slot in slots:
             original = teacher.weight(teacher.slots[slot.name])
-            wanted = (cross if given_outputs else original @ cross) + ridge(moments, _RIDGE) * original
+            prior = student.weight(slot) if keep_codes else original
+            wanted = (cross if given_outputs else original @ cross) + ridge(moments, pull) * prior
             solved = torch.cholesky_solve(wanted.T, factor).T
-            fisher = fishers.pop(slot.name)
+            fisher = damped(fishers[slot.name], 0.01)
             fisher.diagonal().mul_(1 + _OUTPUT_DAMPING)
-            inputs, outputs = damped(moments, _INPUT_DAMPING), damped(fisher, 0.01)
-            latents[slot.name], data = _round(student, slot, solved, inputs, outputs)
+            inputs = damped(moments, _INPUT_DAMPING)
+            latents[slot.name], data = _round(student, slot, solved, inputs, fisher, keep_codes)
             student.update({slot.name: data})
 
     fit(stages[0], readers(MIXER_NORM, ours, theirs), given_outputs=False)
@@ -96,12 +100,22 @@ def _moments(samples: Samples) -> tuple[Tensor, Tensor]:
     return totals[0], totals[1]
 
 
-def _round(student: Student, slot: Slot, weight: Tensor, inputs: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
-    kind = student.tensors[slot.name].type
+def _round(
+    student: Student, slot: Slot, weight: Tensor, inputs: Tensor, outputs: Tensor, keep_codes: bool = False
+) -> tuple[Tensor, Tensor]:
+    kind, weight = student.tensors[slot.name].type, slot.to_file(weight)
     inputs = slot.inputs_to_file(slot.inputs_to_file(inputs).T)
     if slot.rows is not None:
         outputs = outputs[slot.rows][:, slot.rows]
-    latents, scales = round_with_feedback(slot.to_file(weight), inputs, outputs, kind.group)
+    if keep_codes:
+        present = codecs.unpack(student.packed(slot.name))
+        latents, scales = descend(present, weight, inputs, outputs), present.scales
+    else:
+        latents, scales = round_with_feedback(weight, inputs, outputs, kind.group)
+        import os
+
+        if os.environ.get("POLISH"):
+            latents = descend(Ternary(latents.round().clamp(-1, 1), scales), weight, inputs, outputs)
     return latents, codecs.pack(Ternary(latents.round().clamp(-1, 1), scales), kind).data
 
 

@@ -39,7 +39,7 @@ class Trainable:
             packed = student.packed(slot.name)
             self._start[slot.name] = codecs.unpack(packed).scales if packed.type.ternary else codecs.decode(packed)
         self.factors = {name: torch.zeros_like(start, requires_grad=True) for name, start in self._start.items()}
-        self.latents = {name: latent.requires_grad_() for name, latent in (latents or {}).items()}
+        self.latents = {name: latent.float().requires_grad_() for name, latent in (latents or {}).items()}
 
     def _value(self, name: str) -> Ternary | Tensor:
         scaled = self._start[name] * self.factors[name].exp()

@@ -35,7 +35,7 @@ def changing(name, change):
     [
         ("values", changing(NAME, lambda data: data[0, 5].fill_(255))),
         ("values", changing(NAME, lambda data: data[0, :2].fill_(255))),
-        ("kl", changing(NAME, lambda data: data.copy_(data.flip(0)))),
+        ("written", changing(NAME, lambda data: data.copy_(data.flip(0)))),
         ("kl", lambda path: rewrite(path, path, {"prism.hadamard.version": None})),
     ],
     ids=["code 3", "NaN scale", "rows in the wrong order", "rotation lost"],

@@ -2,11 +2,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from jobs.qat.assembly import assembled
 from jobs.qat.batches import States, make_batches
 from jobs.qat.evaluate import compare, spaced_layers
-from jobs.qat.generate import assembled, generate
 from jobs.qat.teacher import Teacher
 from shared.data.example import Example
+from shared.generation import generate
 from shared.models import open_model
 from shared.tiny import save_tiny_model
 from tests.helpers import CPU, MODELS, logits_of
@@ -21,7 +22,7 @@ def test_the_streamed_teacher_computes_and_generates_as_transformers_does(tiny_m
     stock = AutoModelForCausalLM.from_pretrained(tiny_model(name))
     torch.testing.assert_close(logits_of(teacher, IDS), stock(torch.tensor([IDS])).logits[0], atol=1e-4, rtol=1e-4)
     with assembled(teacher, tmp_path) as model:
-        answers = generate(model, teacher, [IDS, IDS[:3]], [], 5)
+        answers = generate(model, CPU, [IDS, IDS[:3]], [], 5)
     for prompt, answer in zip([IDS, IDS[:3]], answers, strict=True):
         assert stock(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist() == answer
 
@@ -53,9 +54,9 @@ def test_scores_equal_those_of_transformers_row_by_row(tiny_model, tmp_path):
     assert len(p) == 7
     assert scores.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-4)
     assert scores.distances[-1] == pytest.approx(
-        ((states - wanted).norm(dim=-1) / wanted.norm(dim=-1)).mean(), rel=1e-4
+        ((states - wanted).norm(dim=-1) / wanted.norm(dim=-1)).mean().item(), rel=1e-4
     )
-    assert scores.agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean())
+    assert scores.agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean().item())
 
 
 def test_spaced_layers():

@@ -32,7 +32,7 @@ def test_a_run_leaves_a_checked_file_and_its_report(finished_qat):
 
 @pytest.mark.parametrize("name", ["tied", "qwen2", "qwen3", "qwen35"])
 def test_each_architecture_trains(qat, tiny_model, name):
-    folder = qat(model=tiny_model(name))
+    folder = qat(model=tiny_model(name), block_tokens=2048)
     assert report_of(folder)["metrics"]["kl_after"] < 0.6 * report_of(folder)["metrics"]["kl_before"]
     assert (read_rotation(container.read(folder / "model.gguf")) is None) == (name == "qwen2")
 
@@ -76,7 +76,7 @@ def test_gradient_steps_move_codes_scales_and_norm_gains(qat, monkeypatch, stage
 
 
 def test_end_to_end_steps_are_kept_only_where_they_help(qat):
-    none, ruinous, helpful = qat("none", steps=0), qat("ruinous", lr=1), qat("helpful", steps=30)
+    none, ruinous, helpful = (qat(f"lr-{lr}", lr=lr, steps=30) for lr in (0, 1, 1e-3))
     assert sha256(ruinous / "model.gguf") == sha256(none / "model.gguf")
     assert report_of(helpful)["metrics"]["kl_after"] < report_of(none)["metrics"]["kl_after"]
 

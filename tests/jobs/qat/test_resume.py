@@ -6,7 +6,7 @@ import pytest
 from jobs.qat import examples
 from jobs.qat.training import blocks, trainable
 from shared.files import sha256
-from tests.helpers import report_of, start_strop, wait_for, write_rows
+from tests.helpers import report_of, signal_at, start_strop, wait_for, write_rows
 
 LONG = {"steps": 40, "validate_every": 5, "end_to_end_code_lr": 0.05}
 
@@ -26,19 +26,6 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_file(qat, qat_s
     unbroken = qat("unbroken", **LONG)
     assert sha256(folder / "model.gguf") == sha256(unbroken / "model.gguf")
     assert (folder / "metrics.jsonl").read_text() == (unbroken / "metrics.jsonl").read_text()
-
-
-def signal_at(monkeypatch, owner, name, call, number):
-    original, calls = getattr(owner, name), []
-
-    def counted(*arguments):
-        calls.append(name)
-        if len(calls) == call:
-            signal.raise_signal(number)
-        return original(*arguments)
-
-    monkeypatch.setattr(owner, name, counted)
-    return calls
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])

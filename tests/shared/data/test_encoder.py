@@ -47,6 +47,72 @@ def test_a_template_that_drops_tool_calls_drops_the_row(tokenizer):
         Encoder(tokenizer, 512).encode(row, 64)
 
 
+@pytest.mark.parametrize(
+    ("turn", "ending", "wanted"),
+    [
+        ("{{ m.content }}<|endoftext|>\n", "", "Hello<|endoftext|>Bye<|endoftext|>"),
+        ("{{ m.content }}<|endoftext|>\n", "{{ eos_token }}", "Hello<|endoftext|>Bye<|endoftext|>"),
+        ("{% generation %}{{ m.content + eos_token }}{% endgeneration %}", "", "Hello<|im_end|>Bye<|im_end|>"),
+        ("{{ m.content }}\n", "", "Hello<|im_end|>Bye<|im_end|>"),
+    ],
+    ids=["not EOS", "EOS after the last turn", "generation markers", "none"],
+)
+def test_the_turns_real_terminator_is_trained(tokenizer, turn, ending, wanted):
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:" + turn + "{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% else %}" + ending + "{% endif %}"
+    )
+    examples = Encoder(tokenizer, 512).encode(chat("Hi", "Hello", "And?", "Bye"), 64)
+    assert "".join(answers(tokenizer, example) for example in examples) == wanted
+
+
+@pytest.mark.parametrize(
+    ("template", "wanted"),
+    [
+        (
+            "{% for m in messages %}{{ m.role }}:{{ '[' + m.reasoning_content + ']' if loop.last and m.reasoning_content }}"
+            "{{ m.content + eos_token }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}",
+            ["[hm]Hello<|im_end|>", "[so]Bye<|im_end|>"],
+        ),
+        (
+            "{% for m in messages %}{{ m.role }}:{{ '[' + m.reasoning_content + ']' if loop.last and m.reasoning_content }}"
+            "{{ m.content + eos_token }}{% endfor %}{{ 'assistant:[' if add_generation_prompt }}",
+            ["hm]Hello<|im_end|>", "so]Bye<|im_end|>"],
+        ),
+    ],
+    ids=["as Qwen3", "as Qwen3.5"],
+)
+def test_a_template_that_rewrites_earlier_turns_gives_one_example_a_turn(tokenizer, template, wanted):
+    tokenizer.chat_template, row = template, chat("Hi", "Hello", "And?", "Bye")
+    row.messages[1]["reasoning_content"], row.messages[3]["reasoning_content"] = "hm", "so"
+    examples = Encoder(tokenizer, 512).encode(row, 64)
+    assert [answers(tokenizer, example) for example in examples] == wanted
+    for example, turns in zip(examples, (1, 3), strict=True):
+        assert example.prompt == tokenizer.apply_chat_template(row.messages[:turns], add_generation_prompt=True)["input_ids"]
+
+
+def test_a_prompt_that_would_merge_with_its_answer_keeps_the_ids_of_inference(tokenizer):
+    tokenizer.chat_template = "{{ messages[0].content }} Answer: {{ messages[1].content + eos_token if messages[1] }}"
+    [example] = Encoder(tokenizer, 512).encode(chat("Hi", "the end"), 64)
+    assert example.prompt == tokenizer.encode("Hi Answer: ") != tokenizer.encode("Hi Answer: the")[: len(example.prompt)]
+    assert answers(tokenizer, example) == "the end<|im_end|>"
+
+
+@pytest.mark.parametrize("chat_template", [True, False])
+def test_one_bos_and_the_answers_indentation(tokenizer, chat_template):
+    tokenizer.bos_token, tokenizer.add_bos_token = "<|endoftext|>", True
+    tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template if chat_template else None
+    [example] = Encoder(tokenizer, 512).encode(chat("Code?", "    return 1"), 64)
+    assert example.ids[0] == tokenizer.bos_token_id and example.ids.count(tokenizer.bos_token_id) == 1
+    assert answers(tokenizer, example) == "    return 1<|im_end|>"
+
+
+def test_only_a_whole_text_gets_an_end(tokenizer):
+    encoder = Encoder(tokenizer, 512, end_texts=True)
+    ends = [encoder.encode(Row("here", text="The end", passage=passage), 64)[0].ids[-1] for passage in (False, True)]
+    assert [end == tokenizer.eos_token_id for end in ends] == [True, False]
+
+
 def test_ids_beyond_the_vocabulary_are_refused():
     with pytest.raises(InputError, match="here has the token id 32"):
         Encoder(None, 32).encode(Row("here", prompt_ids=[1], answer_ids=[32]), 64)

@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import gguf
@@ -24,8 +25,11 @@ def test_the_recorded_blocks_decode_exactly_and_pack_to_the_same_bytes(test_data
     assert {case["type"] for case in cases} == {"Q2_0", "PQ2_0", "PTQ1_0", "TQ1_0", "TQ2_0", "Q4_0"}
     for case in cases:
         kind, data = BY_ID[case["type_id"]], torch.tensor([list(bytes.fromhex(case["packed_hex"]))], dtype=torch.uint8)
-        packed = Packed(kind, (1, len(case["decoded"])), data)
-        assert codecs.decode(packed)[0].tolist() == case["decoded"], case["name"]
+        packed = Packed(kind, (1, data.numel() // kind.block_bytes * kind.group), data)
+        row = codecs.decode(packed)[0]
+        if "row_sha256" in case:
+            assert hashlib.sha256(row.numpy().tobytes()).hexdigest() == case["row_sha256"], case["name"]
+        assert row[: len(case["decoded"])].tolist() == case["decoded"], case["name"]
         if kind in WRITTEN:
             assert torch.equal(codecs.pack(codecs.unpack(packed), kind).data, data), case["name"]
 

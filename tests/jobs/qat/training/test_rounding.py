@@ -2,6 +2,7 @@ import torch
 
 from jobs.qat.gguf.codecs import fit_ternary
 from jobs.qat.training.best import Best
+from jobs.qat.training.descent import descend
 from jobs.qat.training.rounding import damped, round_with_feedback
 
 
@@ -10,7 +11,7 @@ def moments(size):
     return damped(mixing @ mixing.T, 0.01)
 
 
-def test_each_side_of_the_feedback_lowers_the_error_that_matters():
+def test_each_side_of_the_feedback_and_single_flips_lower_the_error_that_matters():
     torch.manual_seed(0)
     weight, inputs, outputs = torch.randn(100, 192), moments(192), moments(100)
 
@@ -22,6 +23,10 @@ def test_each_side_of_the_feedback_lowers_the_error_that_matters():
     along_rows = cost(*round_with_feedback(weight, inputs, torch.eye(100), 64))
     both = cost(*round_with_feedback(weight, inputs, outputs, 64))
     assert both < 0.9 * along_rows < 0.9 * 0.7 * plain
+
+    start = fit_ternary(weight.view(100, 3, 64))
+    assert cost(descend(start, weight, inputs, outputs), start.scales) < 0.7 * plain
+    assert torch.equal(descend(start, start.weight(), inputs, outputs), start.codes)
 
 
 def test_the_best_state_ignores_worse_ones_and_nan():

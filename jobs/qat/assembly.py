@@ -1,4 +1,4 @@
-"""Generating text with a streamed network."""
+"""A streamed network put together as one transformers model, for generating text."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
 from jobs.qat.gguf.layout import FINAL_NORM
 from jobs.qat.gguf.rotation import EMBEDDING
@@ -74,21 +73,3 @@ def _stream(block: torch.nn.Module, network: Network, layer: int) -> None:
 
     block.register_forward_pre_hook(lambda *_: _load(block, network.block(layer)))
     block.register_forward_hook(unload)
-
-
-def generate(
-    model: Any, network: Network, prompts: list[list[int]], stop_ids: list[int], new_tokens: int, temperature: float = 0
-) -> list[list[int]]:
-    """An answer to each prompt, with its stop token if it reached one. Temperature 0 is greedy."""
-    longest = max(map(len, prompts))
-    ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
-    mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    sampling = {"do_sample": True, "temperature": temperature, "top_k": 50} if temperature else {"do_sample": False}
-    model.generation_config = GenerationConfig(
-        max_new_tokens=new_tokens, eos_token_id=stop_ids or None, pad_token_id=0, use_cache=True, **sampling
-    )
-    with network.compute.autocast():
-        device = network.compute.device
-        answers = model.generate(ids.to(device), attention_mask=mask.to(device))[:, longest:].tolist()
-    ends = (next((at + 1 for at, token in enumerate(answer) if token in stop_ids), None) for answer in answers)
-    return [answer[:end] for answer, end in zip(answers, ends, strict=True)]

@@ -1,0 +1,36 @@
+"""Improving the codes of a matrix that is ternary already, by single flips that each lower the cost.
+
+The cost is that of rounding.py: trace(G E H E^T) for an error E. Rounding afresh would throw away what an earlier
+training found, and gradient steps on latents either flip no code or flip them by noise.
+"""
+
+from torch import Tensor
+
+from jobs.qat.gguf.codecs import Ternary
+
+_ROUNDS = 32  # each flips at most one code in a row
+_INSIDE = 0.499
+
+
+def descend(start: Ternary, wanted: Tensor, inputs: Tensor, outputs: Tensor) -> Tensor:
+    """Latents that round to the new codes. Each lies as near to a threshold as its code is to being worth a flip."""
+    codes, scales = start.codes.float().flatten(1).clone(), start.scales.expand(start.codes.shape).flatten(1)
+    slope = outputs @ (codes * scales - wanted) @ inputs
+    curvature = outputs.diagonal()[:, None] * inputs.diagonal() * scales.square()
+    for _ in range(_ROUNDS):
+        pull = -slope * scales
+        moves = (codes + pull.sign()).clamp_(-1, 1).sub_(codes)
+        gains, columns = (2 * pull - curvature * moves).mul_(moves).max(1)
+        rows = gains.argsort(descending=True, stable=True)[: int((gains > 0).sum())]
+        if not len(rows):
+            break
+        columns = columns[rows]
+        changes = moves[rows, columns] * scales[rows, columns]
+        # Flips interfere with each other, so only the leading ones that gain the most together are made.
+        between = changes[:, None] * changes * outputs[rows][:, rows] * inputs[columns][:, columns]
+        count = int((gains[rows] - 2 * between.tril(-1).sum(1)).cumsum(0).argmax()) + 1
+        rows, columns, changes = rows[:count], columns[:count], changes[:count]
+        codes[rows, columns] += moves[rows, columns]
+        slope.addmm_(outputs[:, rows], changes[:, None] * inputs[columns])
+    lean = (-slope * scales / curvature).nan_to_num(0, 0, 0).clamp(-_INSIDE, _INSIDE)
+    return (codes + lean).view(start.codes.shape)

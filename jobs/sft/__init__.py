@@ -1,0 +1,1 @@
+"""Fine-tune a model on instructions or chats, with loss on the answers alone."""

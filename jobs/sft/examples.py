@@ -1,0 +1,101 @@
+"""The run's rows, tokenised once, with what was learnt about them on the way."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jobs.sft.settings import SftSettings
+from shared.data.encoder import Encoder, LostContentError, fitted
+from shared.data.example import Example
+from shared.data.example_file import ExampleFile
+from shared.data.row import Row, Tally, UnusableRowError
+from shared.data.sources import SAMPLES, find_source
+from shared.data.store import RowStore
+from shared.errors import InputError
+
+_DEFAULT_LENGTH = 4096
+_ROWS_TO_KEEP = 32
+
+
+@dataclass
+class RowEncoder:
+    tokenizer: Any
+    config: Any
+    max_length: int
+    endings: Counter[int] = field(default_factory=Counter)  # the added tokens that end an answer
+    used: set[int] = field(default_factory=set)  # the added tokens that occur at all
+
+    def __post_init__(self) -> None:
+        self._encoder = Encoder(self.tokenizer, self.config.vocab_size, end_texts=True)
+        self._added = set(getattr(self.tokenizer, "added_tokens_decoder", ()))
+
+    def encode(self, row: Row, tally: Tally) -> list[Example]:
+        try:
+            examples = self._encoder.encode(row, self.max_length)
+            if not all(example.has_answer for example in examples):
+                raise UnusableRowError("it has no answer")
+            kept = fitted(examples, self.max_length, row, tally)
+        except LostContentError as error:
+            raise InputError(
+                f"{row.where}: {error}, so the model would be trained without them. "
+                "Use --template tools, which has system turns, tools and reasoning, or your own .jinja file."
+            ) from error
+        except UnusableRowError as error:
+            tally.drop(str(error), row.where)
+            return []
+        for example in examples:
+            self.used |= self._added.intersection(example.ids)
+            if row.messages:
+                self.endings.update(self._added.intersection(example.answer_endings))
+        return kept
+
+
+@dataclass(frozen=True)
+class Data:
+    train: ExampleFile
+    held_out: ExampleFile
+    first_held_out: list[tuple[Row, list[Example]]]  # to be encoded again by the saved tokenizer
+    encoder: RowEncoder
+    tallies: dict[str, Tally]  # by flag
+    fingerprint: dict[str, str]
+
+
+def read_data(settings: SftSettings, tokenizer: Any, config: Any, scratch: Path) -> Data:
+    context = getattr(config, "max_position_embeddings", None)
+    if context and (settings.max_length or 0) > context:
+        raise InputError(f"--max-length {settings.max_length} is beyond the model's context. Use {context} or less.")
+    encoder = RowEncoder(tokenizer, config, settings.max_length or min(context or _DEFAULT_LENGTH, _DEFAULT_LENGTH))
+    store = RowStore(find_source(settings.data or str(SAMPLES / "conversations.jsonl")), settings.columns)
+    stores, wanted = {"--data": store}, min(settings.eval_rows, max(1, round(settings.eval_share * store.questions())))
+    if settings.eval_data:
+        stores["--eval-data"], wanted = RowStore(find_source(settings.eval_data), settings.columns), settings.eval_rows
+        store.exclude(stores["--eval-data"])
+    held_store, first = stores.get("--eval-data", store), []
+
+    def by_question() -> Iterator[list[Example]]:
+        while rows := held_store.take_question():
+            encoded = [(row, encoder.encode(row, held_store.tally)) for row in rows]
+            first.extend(encoded[: _ROWS_TO_KEEP - len(first)])
+            yield _joined(examples for _, examples in encoded)
+
+    held_out = ExampleFile(
+        scratch / "held-out", itertools.chain(*itertools.islice(filter(None, by_question()), wanted))
+    )
+    train = ExampleFile(
+        scratch / "train", (each for row in store.shuffled("") for each in encoder.encode(row, store.tally))
+    )
+    if not (train and held_out):
+        losses = "; ".join(line for each in stores.values() for line in each.tally.lines())
+        raise InputError(
+            f"{store.source.name} leaves too few usable rows: training and held-out data each need one with an answer "
+            f"and a prompt of its own. {losses or 'Add rows'}."
+        )
+    fingerprint = {name: mark for each in stores.values() for name, mark in each.source.fingerprint().items()}
+    return Data(train, held_out, first, encoder, {name: each.tally for name, each in stores.items()}, fingerprint)
+
+
+def _joined(lists: Iterable[list[Example]]) -> list[Example]:
+    return [example for examples in lists for example in examples]

@@ -1,0 +1,125 @@
+"""Fine-tune a model on its answers, save it, and check the saved folder as a user would load it."""
+
+import gc
+import hashlib
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from jobs.sft.examples import Data, read_data
+from jobs.sft.model import Start, load_model, untrained_tokens
+from jobs.sft.preview import length_metrics, preview
+from jobs.sft.results import judge, training_report
+from jobs.sft.settings import ADAPTER, MODEL, SftSettings
+from jobs.sft.task import can_pack, make_task
+from jobs.sft.tokenizer import choose_tokenizer, set_template, tokenizer_files
+from shared import console
+from shared.data.example_file import ExampleFile
+from shared.device import Compute, choose_compute
+from shared.errors import InputError
+from shared.files import sha256
+from shared.models import ModelSource, model_for
+from shared.report import Report
+from shared.run import Run, finish_dry_run, open_run
+from shared.training.checkpoints import Progress, best_weights, discard_tensors, read_progress
+from shared.training.loop import Trainer, train
+from shared.training.processes import check_gpus, on_each_rank
+from shared.training.ranks import Ranks
+
+
+def run(settings: SftSettings) -> int:
+    compute = choose_compute(settings.device, settings.dtype)
+    if not settings.dry_run:
+        check_gpus(settings.gpus, settings.device, compute)
+    with (
+        model_for(settings, check_tokenizer=not settings.tokenizer) as source,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        return _tune(settings, source, compute, Path(scratch))
+
+
+def _tune(settings: SftSettings, source: ModelSource, compute: Compute, scratch: Path) -> int:
+    # Whatever can be refused is refused before the run folder is touched.
+    if getattr(source.config, "quantization_config", None):
+        raise InputError("--model is a quantised checkpoint. Name the full-precision model.")
+    tokenizer = choose_tokenizer(settings.tokenizer, source, settings.trust_remote_code)
+    template = "no" if tokenizer is None else set_template(tokenizer, settings.template, source)
+    data = read_data(settings, tokenizer, source.config, scratch)
+    inputs = source.fingerprint() | data.fingerprint | _tokenizer_fingerprint(settings, data)
+    _describe(settings, source, template, data, compute)
+    if settings.dry_run:
+        return finish_dry_run("sft", settings, inputs, str(compute), _with_rows(preview(settings, data, compute), data))
+    start = _starting_point(settings, source, data)
+
+    with open_run("sft", settings, inputs, str(compute), [MODEL, ADAPTER]) as run:
+        shards = settings.gpus if settings.sharding == "fsdp" else 1
+        if not (progress := read_progress(run.checkpoint, shards)).finished:
+            work = partial(_train, start, data.train, data.held_out, data.encoder.max_length, progress, run)
+            on_each_rank(work, settings.gpus, compute)
+            gc.collect()  # the optimiser's memory is needed for what follows
+            torch.cuda.empty_cache()
+            progress = read_progress(run.checkpoint, shards)
+
+        report, outputs = _with_rows(training_report(progress, run), data), {}
+        if report.passed and progress.best_loss is not None:
+            weights = best_weights(run.checkpoint, progress, shards)
+            outputs = start.export(weights, tokenizer, source.name, run.checkpoint)
+            judge(report, start, outputs[MODEL], progress.best_loss, data, compute)
+        code = run.finish(report, outputs)
+        discard_tensors(run.checkpoint)
+        return code
+
+
+def _train(
+    start: Start,
+    rows: ExampleFile,
+    held_out: ExampleFile,
+    max_length: int,
+    progress: Progress,
+    run: Run,
+    compute: Compute,
+) -> None:
+    """Runs on every rank."""
+    task = make_task(start.build()[0], start.settings, max_length, compute)
+    train(Trainer(task, start.settings, Ranks(compute, start.settings.sharding)), rows, held_out, progress, run)
+
+
+def _starting_point(settings: SftSettings, source: ModelSource, data: Data) -> Start:
+    source.weight_files()
+    tokenizer, endings = data.encoder.tokenizer, [token for token, _ in data.encoder.endings.most_common()]
+    own = source.stop_ids if tokenizer is source.tokenizer else [tokenizer.eos_token_id]
+    stop_ids = [token for token in dict.fromkeys([*endings, *own]) if token is not None]
+    model = load_model(source.folder, settings.trust_remote_code)
+    untrained = untrained_tokens(model, getattr(tokenizer, "added_tokens_decoder", ()), data.encoder.used)
+    if untrained:
+        names = " ".join(tokenizer.convert_ids_to_tokens(untrained))
+        console.say(f"The model has never learnt {names}, so their rows get a new start and are trained.")
+    return Start(settings, source.folder, untrained, stop_ids, next(iter(own), None))
+
+
+def _tokenizer_fingerprint(settings: SftSettings, data: Data) -> dict[str, str]:
+    files = tokenizer_files(settings.tokenizer) if settings.tokenizer else []
+    template = str(getattr(data.encoder.tokenizer, "chat_template", None))
+    marks = {str(file.absolute()): sha256(file) for file in files}
+    return marks | {"the template": hashlib.sha256(template.encode()).hexdigest()}
+
+
+def _describe(settings: SftSettings, source: ModelSource, template: str, data: Data, compute: Compute) -> None:
+    for name, tally in data.tallies.items():
+        tally.warn(name)
+    method = f"LoRA of rank {settings.lora_rank}" if settings.lora_rank else "Full tuning"
+    layout = "flat batches" if can_pack(source.config, data.encoder.max_length) else "one row a pass"
+    console.say(f"{method} of {source.name} with the template {template}, in {layout}, on {settings.gpus} x {compute}")
+    console.say(
+        f"{len(data.train)} training examples with {data.train.trained_tokens:,} trained tokens, and "
+        f"{len(data.held_out)} held out, from {settings.data or 'the built-in sample'}"
+    )
+
+
+def _with_rows(report: Report, data: Data) -> Report:
+    report.add_rows(data.tallies)
+    report.metrics |= {"training_examples": len(data.train), "held_out_examples": len(data.held_out)}
+    report.metrics |= {"trained_tokens": data.train.trained_tokens, **length_metrics(data)}
+    return report

@@ -1,0 +1,128 @@
+"""Loading the model to be trained, and saving it once it is."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor
+
+from jobs.sft.settings import ADAPTER, MODEL, SftSettings
+from shared.errors import InputError, OutsideError
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_UNTRAINED_NORM, _UNTRAINED_LIKENESS = 0.1, 0.99
+
+
+def load_model(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            trust_remote_code=trust_remote_code,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    except (ValueError, SafetensorError) as error:
+        raise InputError(f"{folder} does not load as a causal language model: {error!s:.300}") from error
+    # transformers fills such a tensor with random numbers, and only warns.
+    if faulty := [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]:
+        raise InputError(f"{folder} lacks {min(faulty)} in the shape that its config.json asks for. Copy it again.")
+    return model
+
+
+@torch.no_grad()
+def untrained_tokens(model: Any, added: Iterable[int], used: Iterable[int]) -> list[int]:
+    """Special tokens that pre-training never saw have rows near zero, or rows that drifted together."""
+    added, table = sorted(added), model.get_input_embeddings().weight
+    rows = table[added].float()
+    tiny = rows.norm(dim=1) < _UNTRAINED_NORM * table[:: max(1, len(table) // 1000)].float().norm(dim=1).median()
+    directions = torch.nn.functional.normalize(rows)
+    alike = ((directions @ directions.T).fill_diagonal_(0) > _UNTRAINED_LIKENESS).any(1)
+    return sorted({token for token, untrained in zip(added, tiny | alike, strict=True) if untrained} & set(used))
+
+
+@dataclass(frozen=True)
+class Start:
+    """How to build the model that training starts from. Every rank and the export build the same one."""
+
+    settings: SftSettings
+    folder: Path
+    untrained: list[int]
+    stop_ids: list[int]
+    known_stop: int | None  # the token with which the model ends a text now
+
+    def build(self) -> tuple[Any, Any]:
+        """The transformers model, whose trainable parameters ask for gradients, and its peft wrapper or None."""
+        torch.manual_seed(self.settings.seed)
+        model = load_model(self.folder, self.settings.trust_remote_code)
+        tables = {module.weight: module for module in (model.get_output_embeddings(), model.get_input_embeddings())}
+        for table in tables:
+            self._initialise(table.data)
+        if not self.settings.lora_rank:
+            return model, None
+        import peft
+
+        names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in tables.values()]
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.settings.lora_rank,
+            lora_alpha=self.settings.lora_alpha or 2 * self.settings.lora_rank,
+            lora_dropout=self.settings.lora_dropout,
+            target_modules="all-linear",
+            trainable_token_indices=dict.fromkeys(names, self.untrained) if self.untrained else None,
+        )
+        return model, peft.get_peft_model(model, config)
+
+    def _initialise(self, table: Tensor) -> None:
+        """A new stop token starts as the one that the model knows, and the others as an average token."""
+        usual = table[:: max(1, len(table) // 1000)].float()
+        for token in self.untrained:
+            if token in self.stop_ids and self.known_stop not in (None, *self.untrained):
+                table[token] = table[self.known_stop]
+            else:
+                table[token] = usual.mean(0) + 0.1 * usual.std(0) * torch.randn(table.shape[1])
+
+    def export(
+        self, weights: Iterable[tuple[str, Tensor]], tokenizer: Any, base_name: str, folder: Path
+    ) -> dict[str, Path]:
+        """Write the model with these trained weights, and the adapter if there is one. Returns them by name."""
+        model, adapter = self.build()
+        dtype = _DTYPES.get(self.settings.save_dtype, model.dtype)
+        model.to(dtype)
+        for name, weight in weights:
+            model.get_parameter(name.removeprefix("model.")).data = weight if adapter else weight.to(dtype)
+        outputs = {name: folder / f"candidate-{name}" for name in ([MODEL, ADAPTER] if adapter else [MODEL])}
+        for path in outputs.values():
+            shutil.rmtree(path, ignore_errors=True)
+        try:
+            if adapter:
+                adapter.peft_config["default"].base_model_name_or_path = base_name
+                adapter.save_pretrained(outputs[ADAPTER], save_embedding_layers=False)
+                model = adapter.merge_and_unload().to(dtype)
+            self._set_stops(model, tokenizer)
+            model.save_pretrained(outputs[MODEL])
+        except SafetensorError as error:
+            raise OutsideError(f"Cannot write in {folder}: {error}. Free some disk space and run again.") from error
+        for path in outputs.values() if tokenizer is not None else ():
+            tokenizer.save_pretrained(path)
+        return outputs
+
+    def _set_stops(self, model: Any, tokenizer: Any) -> None:
+        """Engines differ in where they look for the stop tokens, so they go in all three places."""
+        if not self.stop_ids:
+            return
+        model.config.eos_token_id, model.generation_config.eos_token_id = self.stop_ids[0], self.stop_ids
+        if tokenizer is None:
+            return
+        if "eos_token" not in str(tokenizer.chat_template):  # or the template would change its meaning
+            tokenizer.eos_token = tokenizer.convert_ids_to_tokens(self.stop_ids[0])
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        model.generation_config.pad_token_id = tokenizer.pad_token_id

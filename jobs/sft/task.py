@@ -1,0 +1,66 @@
+"""What sft gives the shared loop: the loss on answer tokens, by the fastest path that is right for the model."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jobs.sft.settings import SftSettings
+from shared.data.example import Example
+from shared.device import Compute
+from shared.losses import cross_entropy
+from shared.packing import ATTENTION, Packed, pack, split_rows
+from shared.training.loop import Task
+
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+# In these, attention alone mixes tokens. A recurrence or a convolution would carry one row into the next.
+_ATTENTION_ONLY = ("llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
+# In these, the logits are the head's plain output: not scaled, capped or biased.
+_PLAIN_HEAD = (*_ATTENTION_ONLY, "qwen3_5_text")
+
+
+def can_pack(config: Any, max_length: int) -> bool:
+    windowed = (getattr(config, "sliding_window", None) or max_length) < max_length
+    # Some kinds of RoPE change with the longest row of the batch.
+    steady = (getattr(config, "rope_parameters", None) or {}).get("rope_type") not in ("dynamic", "longrope")
+    return config.model_type in _ATTENTION_ONLY and not windowed and steady
+
+
+def batch_tokens(settings: SftSettings, compute: Compute) -> int:
+    return settings.batch_tokens or _BATCH_TOKENS[compute.device.type]
+
+
+class AnswerLoss(nn.Module):
+    """The head is applied inside forward, where FSDP has gathered it."""
+
+    def __init__(self, model: Any, compute: Compute, packs: bool) -> None:
+        super().__init__()
+        self.model, self.compute, self.packs = model, compute, packs
+
+    def forward(self, batch: Packed) -> Tensor:
+        if self.model.config.model_type not in _PLAIN_HEAD:
+            with self.compute.autocast():
+                logits = self.model(input_ids=batch.ids, use_cache=False).logits[0, batch.scored]
+            return nn.functional.cross_entropy(logits.float(), batch.targets, reduction="sum")
+        layout = {"position_ids": batch.positions, "packed": batch} if self.packs else {}
+        with self.compute.autocast():
+            hidden = self.model.model(input_ids=batch.ids, use_cache=False, **layout).last_hidden_state[0]
+        return cross_entropy(hidden[batch.scored].to(self.compute.dtype), self.model.lm_head.weight, batch.targets)
+
+
+def make_task(model: Any, settings: SftSettings, max_length: int, compute: Compute) -> Task:
+    if packs := can_pack(model.config, max_length):
+        model.set_attn_implementation(ATTENTION)
+    if settings.recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    split = partial(split_rows, budget=batch_tokens(settings, compute)) if packs else _one_by_one
+    # Under dropout, rows that begin alike no longer have the same states there.
+    dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
+    share = not dropout and not getattr(model.config, "attention_dropout", 0)
+    return Task(AnswerLoss(model, compute, packs), blocks, split, partial(pack, device=compute.device, share=share))
+
+
+def _one_by_one(rows: list[Example], multiple: int) -> list[list[Example]]:
+    return [[row] for row in sorted(rows, key=lambda row: len(row.ids))] + [[] for _ in range(-len(rows) % multiple)]

@@ -1,0 +1,106 @@
+"""The tokenizer and the template that the run trains with."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import tokenizers
+import transformers
+
+from shared.data.decoding import open_text
+from shared.data.encoder import ALPACA_TEMPLATE
+from shared.errors import InputError, did_you_mean
+from shared.models import ModelSource, check_tokenizer_fits
+
+_SHIPPED = {"alpaca": ALPACA_TEMPLATE, "tools": (Path(__file__).parent / "templates/tools.jinja").read_text()}
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>")
+_LOOKS_SPECIAL = re.compile(r"<\|\w+\|>|</?s>|<(unk|pad|mask|bos|eos)>")
+
+
+def tokenizer_files(name: str) -> list[Path]:
+    """What `--tokenizer` names. A pair may be given as its folder, as one of its files, or as both with a comma."""
+    path = Path(name).expanduser()
+    if not path.exists() and "," in name:
+        files = sorted((Path(part).expanduser() for part in name.split(",")), key=lambda file: file.suffix)
+    elif path.is_dir():
+        patterns = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.jinja")
+        files = sorted({file for pattern in patterns for file in path.glob(pattern) if file.is_file()}, reverse=True)
+    elif path.name.endswith(("vocab.json", "merges.txt")):
+        files = [path.with_name(path.name[:-10] + ending) for ending in ("vocab.json", "merges.txt")]
+    else:
+        files = [path]
+    if missing := next((file for file in files or [path / "tokenizer.json"] if not file.is_file()), None):
+        raise InputError(f"--tokenizer: there is no {missing}. Name a folder, a tokenizer.json or a vocab.json.")
+    return files
+
+
+def choose_tokenizer(name: str | None, source: ModelSource, trust_remote_code: bool) -> Any:
+    """None where the model has none and none is named; such a run takes token ids."""
+    if name is None:
+        return source.tokenizer
+    files = tokenizer_files(name)
+    try:
+        if any(file.name == "tokenizer_config.json" for file in files):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(files[0].parent, trust_remote_code=trust_remote_code)
+        else:
+            tokenizer = _from_bare_files(files, source)
+    except Exception as error:  # the loaders raise anything from KeyError to plain Exception on a bad file
+        raise InputError(f"--tokenizer {name} does not load: {error}. Save it again with save_pretrained().") from error
+    check_tokenizer_fits(tokenizer, source.config, f"--tokenizer {name}")
+    return tokenizer
+
+
+def _from_bare_files(files: list[Path], source: ModelSource) -> Any:
+    """Such files do not say which token ends a text, and no token may be added: it would lie past the embedding."""
+    whole = next((file for file in files if len(files) == 1 or file.name == "tokenizer.json"), None)
+    if whole:
+        backend = tokenizers.Tokenizer.from_str(_text_of(whole))
+    else:
+        pair = tokenizers.ByteLevelBPETokenizer(*map(str, files[:2]))
+        backend = tokenizers.Tokenizer.from_str(pair.to_str())
+    vocabulary, own = backend.get_vocab(), source.tokenizer
+    known = getattr(own, "all_special_tokens", [])
+    backend.add_special_tokens(
+        [token for token in sorted(vocabulary) if token in known or _LOOKS_SPECIAL.fullmatch(token)]
+    )
+    candidates = {
+        "eos_token": [getattr(own, "eos_token", None), *_END_TOKENS],
+        "bos_token": [getattr(own, "bos_token", None)],
+    }
+    roles = {
+        role: next((token for token in tokens if token in vocabulary), None) for role, tokens in candidates.items()
+    }
+    if roles["eos_token"] is None and source.stop_ids:
+        roles["eos_token"] = backend.id_to_token(source.stop_ids[0])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
+
+
+def _text_of(path: Path) -> str:
+    with open_text(path, compressed=False) as file:
+        text = file.read()
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save the file as UTF-8.")
+    return text
+
+
+def set_template(tokenizer: Any, name: str, source: ModelSource) -> str:
+    """Give the tokenizer the template that `--template` names, and return which one that is."""
+    own = tokenizer.chat_template or getattr(source.tokenizer, "chat_template", None)
+    choice = name.lower() if name.lower() in ("auto", "chat", *_SHIPPED) else name
+    choice = ("chat" if own else "alpaca") if choice == "auto" else choice
+    if choice == "chat" and not own:
+        raise InputError("--template chat: the model has no chat template. Use alpaca, tools or a .jinja file.")
+    if choice == "chat" or choice in _SHIPPED:
+        tokenizer.chat_template = _SHIPPED.get(choice, own)
+        return choice
+    if not (path := Path(name).expanduser()).is_file():
+        hint = did_you_mean(name, ["auto", "chat", *_SHIPPED])
+        raise InputError(f"--template {name} is neither a file nor auto, chat, alpaca or tools.{hint}")
+    tokenizer.chat_template = _text_of(path)
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise InputError(f"--template {name}{line}: {error}. Mend the template.") from error
+    return name

@@ -1,0 +1,1 @@
+"""The training loop that jobs share, on one device or several."""

@@ -1,0 +1,112 @@
+"""The loop's state on disk. Tensors go in one file for each shard, and progress.json says which files count."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shared import console
+from shared.errors import OutsideError
+from shared.files import write_json
+from shared.storage import load_checkpoint, save_checkpoint
+from shared.training.ranks import Ranks
+
+PROGRESS_FORMAT = 1
+_PROGRESS = "progress.json"
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    best_step: int = 0
+    best_loss: float | None = None
+    trained_tokens: int = 0
+    seconds: float = 0.0  # inside training steps
+    finished: bool = False
+    diverged: bool = False
+
+
+def _path(folder: Path, kind: str, step: int, shard: int) -> Path:
+    return folder / f"{kind}-{step}-{shard}.safetensors"
+
+
+def read_progress(folder: Path, shards: int) -> Progress:
+    """Where the run stands. It starts again if a file that it needs is damaged."""
+    if not (folder / _PROGRESS).exists():
+        return Progress()
+    try:
+        progress = Progress(**json.loads((folder / _PROGRESS).read_bytes())["progress"])
+        needed = {"best": progress.best_step, "state": 0 if progress.finished else progress.step}
+        paths = [_path(folder, kind, step, shard) for kind, step in needed.items() if step for shard in range(shards)]
+        if all(map(load_checkpoint, paths)):
+            return progress
+    except (ValueError, KeyError, TypeError):
+        pass
+    console.warn(f"The checkpoint in {folder} is not whole, so training starts again.")
+    return Progress()
+
+
+def best_weights(folder: Path, progress: Progress, shards: int) -> Iterator[tuple[str, Tensor]]:
+    """The trained parameters of the best evaluation, joined one at a time."""
+    files = [_tensors(_path(folder, "best", progress.best_step, shard)) for shard in range(shards)]
+    return ((name, torch.cat([file[name] for file in files])) for name in files[0])
+
+
+def discard_tensors(folder: Path, keep: tuple[str, ...] = ()) -> None:
+    for path in [*folder.glob("state-*"), *folder.glob("best-*")]:
+        if not path.name.startswith(keep):
+            path.unlink()
+
+
+def _tensors(path: Path) -> dict[str, Tensor]:
+    if not (saved := load_checkpoint(path)):
+        raise OutsideError(f"{path} has gone or is damaged. The same command trains again.")
+    return saved[0]
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+    ranks: Ranks
+    parameters: dict[str, nn.Parameter]
+    optimizer: torch.optim.Optimizer
+
+    def _write(self, kind: str, step: int, tensors: dict[str, Tensor]) -> None:
+        if self.ranks.sharded or self.ranks.index == 0:
+            local = {name: _local(tensor.detach()) for name, tensor in tensors.items()}
+            save_checkpoint(_path(self.folder, kind, step, self.ranks.index), local)
+
+    def save_best(self, step: int) -> None:
+        self._write("best", step, dict(self.parameters))
+
+    def save(self, progress: Progress) -> None:
+        if not progress.finished:
+            tensors: dict[str, Tensor] = dict(self.parameters)
+            for name, parameter in self.parameters.items():
+                tensors |= {f"{name}/{key}": moment for key, moment in self.optimizer.state[parameter].items()}
+            self._write("state", progress.step, tensors)
+        self.ranks.any(True)  # every shard is on disk before progress.json names it
+        if self.ranks.index == 0:
+            write_json(self.folder / _PROGRESS, {"format": PROGRESS_FORMAT, "progress": asdict(progress)})
+            discard_tensors(self.folder, keep=(f"state-{progress.step}-", f"best-{progress.best_step}-"))
+        self.ranks.any(True)
+
+    @torch.no_grad()
+    def restore(self, step: int) -> None:
+        tensors = _tensors(_path(self.folder, "state", step, self.ranks.index if self.ranks.sharded else 0))
+        for name, parameter in self.parameters.items():
+            _local(parameter).copy_(tensors[name])
+            if f"{name}/step" in tensors:
+                state = self.optimizer.state[parameter]
+                state["step"] = tensors[f"{name}/step"].to(parameter.device, copy=True)
+                for key in ("exp_avg", "exp_avg_sq"):
+                    state[key] = torch.empty_like(parameter)
+                    _local(state[key]).copy_(tensors[f"{name}/{key}"])

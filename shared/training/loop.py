@@ -1,0 +1,140 @@
+"""Steps, evaluations and checkpoints. A job brings the module and says how rows become its batches."""
+
+import math
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shared import console, signals
+from shared.data.example import Example
+from shared.run import Run
+from shared.training.checkpoints import Checkpoints, Progress
+from shared.training.ranks import Ranks
+from shared.training.settings import TrainingSettings
+
+_READ_EVERY = {"cpu": 1, "cuda": 10}  # steps; reading a loss waits for the GPU
+_EVAL_ROWS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Task:
+    module: nn.Module  # takes a batch, and returns its loss summed over the trained tokens
+    blocks: Sequence[nn.Module]  # what FSDP gathers one at a time
+    split: Callable[[list[Example], int], list[list[Example]]]  # into passes, a multiple of the given number of them
+    collate: Callable[[list[Example]], Any]  # must take an empty list too
+
+
+class Trainer:
+    def __init__(self, task: Task, settings: TrainingSettings, ranks: Ranks) -> None:
+        self.task, self.settings, self.ranks = task, settings, ranks
+        self.module = ranks.spread(task.module, task.blocks)
+        self.parameters = {name: each for name, each in task.module.named_parameters() if each.requires_grad}
+        groups = [
+            {"params": [each for each in self.parameters.values() if (each.ndim > 1) == decays], "weight_decay": decay}
+            for decays, decay in ((True, settings.weight_decay), (False, 0.0))
+        ]
+        self.optimizer = torch.optim.AdamW(groups, fused=True)
+
+    def _own_passes(self, rows: list[Example]) -> list[list[Example]]:
+        return self.task.split(rows, self.ranks.count)[self.ranks.index :: self.ranks.count]
+
+    def accumulate(self, rows: list[Example]) -> Tensor:
+        """Add the gradient of the mean loss over the trained tokens of `rows`, and return this rank's part of it."""
+        self.module.train()
+        passes, tokens = self._own_passes(rows), sum(row.trained_tokens for row in rows)
+        total = torch.zeros((), device=self.ranks.compute.device)
+        for number, part in enumerate(passes, 1):
+            with self.ranks.accumulating(self.module, last=number == len(passes)):
+                loss = self.module(self.task.collate(part)) / tokens
+                self.ranks.accelerator.backward(loss * self.ranks.count)  # ranks average, and the parts must add up
+            total += loss.detach()
+        return total
+
+    def step(self, rows: list[Example], lr: float) -> Tensor:
+        """This rank's part of the loss, and of the gradient norm."""
+        loss = self.accumulate(rows)
+        norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.clip or math.inf, foreach=True)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return torch.stack([loss, getattr(norm, "full_tensor", norm.detach)() / self.ranks.count])
+
+    @torch.no_grad()
+    def evaluate(self, rows: Sequence[Example]) -> float:
+        self.module.eval()
+        total, tokens = torch.zeros((), device=self.ranks.compute.device), 0
+        for start in range(0, len(rows), _EVAL_ROWS_AT_ONCE):
+            some = [rows[index] for index in range(start, min(len(rows), start + _EVAL_ROWS_AT_ONCE))]
+            tokens += sum(row.trained_tokens for row in some)
+            for part in self._own_passes(some):
+                total += self.module(self.task.collate(part))
+        if self.ranks.sharded:
+            self.module.reshard()  # type: ignore[operator]  # without a backward pass, the root stays gathered
+        return self.ranks.total(total).item() / tokens
+
+
+@lru_cache(maxsize=1)
+def _epoch_order(rows: int, seed: int, epoch: int) -> Any:
+    return np.random.default_rng([seed, epoch]).permutation(rows)
+
+
+def rows_of_step(step: int, rows: int, settings: TrainingSettings) -> list[int]:
+    """A function of the step alone, so a resumed run goes on with the same rows in any epoch."""
+    epoch, position = divmod(step - 1, settings.steps_per_epoch(rows))
+    return list(_epoch_order(rows, settings.seed, epoch)[position * settings.batch_size :][: settings.batch_size])
+
+
+def train(trainer: Trainer, rows: Sequence[Example], held_out: Sequence[Example], progress: Progress, run: Run) -> None:
+    """Go on from `progress` to the end. The checkpoint folder then holds the best weights."""
+    settings, ranks, first = trainer.settings, trainer.ranks, trainer.ranks.index == 0
+    checkpoints = Checkpoints(run.checkpoint, ranks, trainer.parameters, trainer.optimizer)
+    if progress.step:
+        checkpoints.restore(progress.step)
+    total, interval = settings.total_steps(len(rows)), settings.eval_every or settings.steps_per_epoch(len(rows))
+    steps, unread = range(progress.step + 1, total + 1), {}
+    saved_at = clock = time.monotonic()
+    with signals.deferred() as received:
+        for step in console.track(steps, "Training") if first else steps:
+            torch.manual_seed((settings.seed * 1_000_003 + step) * ranks.count + ranks.index)  # for dropout
+            batch = [rows[index] for index in rows_of_step(step, len(rows), settings)]
+            unread[step] = trainer.step(batch, settings.lr_at(step, total))
+            progress.step, progress.finished = step, step == total
+            progress.trained_tokens += sum(row.trained_tokens for row in batch)
+
+            stop, save = ranks.any(bool(received), time.monotonic() - saved_at >= 60 * settings.save_minutes)
+            evaluate = step % interval == 0 or progress.finished
+            if not (stop or save or evaluate or len(unread) >= _READ_EVERY[ranks.compute.device.type]):
+                continue
+            figures = ranks.total(torch.stack(list(unread.values()))).tolist()
+            progress.seconds += time.monotonic() - clock
+            for logged, (loss, norm) in zip(unread, figures, strict=True):
+                progress.diverged |= not math.isfinite(loss + norm)
+                if first:
+                    run.log("train", logged, loss=loss, gradient_norm=norm, lr=settings.lr_at(logged, total))
+            unread.clear()
+            progress.finished |= progress.diverged
+
+            if evaluate and not progress.diverged:
+                loss = trainer.evaluate(held_out)
+                if first:
+                    run.log("eval", step, loss=loss)
+                    console.say(f"Step {step}/{total}: held-out loss {loss:.4f}")
+                if loss < (math.inf if progress.best_loss is None else progress.best_loss):
+                    progress.best_step, progress.best_loss, save = step, loss, True
+                    checkpoints.save_best(step)
+            if stop or save or progress.finished:
+                checkpoints.save(progress)
+                saved_at = time.monotonic()
+            if stop:
+                raise signals.Interrupted(received[0] if received else signal.SIGTERM)
+            if progress.finished:
+                break
+            clock = time.monotonic()

@@ -1,0 +1,141 @@
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from jobs.sft.model import Start
+from shared.tiny import save_tiny_model
+from tests.helpers import report_of, statuses, strop, write_rows
+
+SHORT_ANSWERS = [{"prompt": f"Is {number} a number?", "answer": "It is."} for number in range(40)]
+
+
+@pytest.fixture
+def short_answers(tmp_path):
+    return write_rows(tmp_path / "short.jsonl", SHORT_ANSWERS)
+
+
+def chat(folder):
+    """As a user would: with nothing but what the folder says."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    messages = [{"role": "user", "content": "Is 77 a number?"}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    return tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :])
+
+
+@pytest.mark.parametrize("name", ["tied", "qwen3", "qwen35"])
+def test_the_saved_model_answers_and_stops(sft, tiny_model, short_answers, name):
+    folder = sft(model=tiny_model(name), data=short_answers, max_steps=20, samples=3, sample_tokens=12, min_stop_share=1)
+    assert chat(folder / "model") == "It is.<|im_end|>"
+    metrics = report_of(folder)["metrics"]
+    assert (metrics["stopped_before"], metrics["stopped_after"]) == (0, 3)
+    assert metrics["eval_loss_after"] < 0.1 * metrics["eval_loss_before"] and metrics["trained_tokens_per_second"] > 0
+    assert set(statuses(folder).values()) == {"passed"}
+    assert not list(folder.glob("checkpoint/*.safetensors"))
+
+
+@pytest.mark.parametrize(("tied", "rank"), [(False, 0), (False, 16), (True, 16)])
+def test_chat_tokens_that_a_base_model_never_learnt_are_trained_and_become_its_stop(sft, tmp_path, short_answers, tied, rank):
+    base = save_tiny_model(tmp_path / "base", eos_token_id=0, tie_word_embeddings=tied)
+    tokenizer = AutoTokenizer.from_pretrained(base, eos_token="<|endoftext|>")
+    tokenizer.save_pretrained(base)
+    weights = load_file(base / "model.safetensors")
+    for name in weights.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
+        weights[name][1:3] = 0
+    save_file(weights, base / "model.safetensors")
+    folder = sft(model=base, data=short_answers, max_steps=40, lora_rank=rank, lr=3e-3)
+    assert chat(folder / "model") == "It is.<|im_end|>"
+    assert json.loads((folder / "model/generation_config.json").read_text())["eos_token_id"] == [2, 0]
+    assert AutoTokenizer.from_pretrained(folder / "model").eos_token == "<|im_end|>"
+    if rank:
+        assert_adapter_gives_the_merged_model(base, folder)
+
+
+def assert_adapter_gives_the_merged_model(base, folder):
+    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder / "adapter")
+    merged, ids = AutoModelForCausalLM.from_pretrained(folder / "model"), torch.tensor([[1, 50, 2, 9]])
+    torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_lora_changes_only_linear_layers_and_keeps_the_adapter(sft, tiny_model, name):
+    folder = sft(model=tiny_model(name), lora_rank=4, lora_dropout=0.1, recompute=True)
+    assert_adapter_gives_the_merged_model(tiny_model(name), folder)
+    before, after = (load_file(path / "model.safetensors") for path in (tiny_model(name), folder / "model"))
+    assert all(torch.equal(before[key], after[key]) != ("_proj" in key) for key in before)
+    assert set(report_of(folder)["outputs"]) == {"model", "adapter"}
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_bf16_compute_keeps_fp32_master_weights(sft, tiny_model, tmp_path, rank):
+    shutil.copytree(tiny_model(), tmp_path / "half")
+    AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=torch.bfloat16).save_pretrained(tmp_path / "half")
+    settings = {"model": tmp_path / "half", "dtype": "bf16", "lora_rank": rank}
+    assert {each.dtype for each in load_file(sft("auto", **settings) / "model/model.safetensors").values()} == {torch.bfloat16}
+    # Steps this small would vanish in bf16 weights.
+    folder = sft(**settings, save_dtype="fp32", lr=2e-5)
+    before, after = (load_file(path / "model.safetensors") for path in (tmp_path / "half", folder / "model"))
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert (before[name].float() != after[name]).float().mean() > 0.99
+
+
+def test_the_best_evaluation_is_what_gets_saved(sft, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": [3 + n], "answer": [100, 101, 102]} for n in range(12)])
+    held_out = write_rows(tmp_path / "b.jsonl", [{"prompt": [50], "answer": [100, 101, 200]}])
+    folder = sft(data=data, eval_data=held_out, max_steps=20, eval_every=1, lr=3e-4)
+    entries = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    losses, metrics = [each["loss"] for each in entries if each["stage"] == "eval"], report_of(folder)["metrics"]
+    assert len(losses) == 20 and min(losses) < losses[-1] - 0.01
+    assert metrics["eval_loss_after"] == pytest.approx(min(losses), rel=1e-4)
+
+
+def test_smoke_needs_no_network(tmp_path, monkeypatch):
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("the network was used"))
+    assert strop("sft", smoke=True, out=tmp_path) == strop("sft", smoke=True, out=tmp_path) == 0
+    assert (tmp_path / "model/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("check", "settings"),
+    [
+        ("eval_loss", {"lr": 1}),
+        ("stops", {"max_steps": 1, "samples": 2, "sample_tokens": 2, "min_stop_share": 0.5}),
+    ],
+)
+def test_bad_training_fails_its_check(sft, check, settings):
+    folder = sft(expect=3, **settings)
+    assert statuses(folder)[check] == "failed" and not (folder / "model").exists()
+
+
+def test_a_loss_that_is_not_finite_ends_the_run_at_once(sft, monkeypatch):
+    monkeypatch.setattr("jobs.sft.task.cross_entropy", lambda hidden, *_: hidden.sum() * float("nan"))
+    folder = sft(expect=3, max_steps=1000)
+    assert statuses(folder) == {"finite": "failed"} and report_of(folder)["metrics"]["steps"] == 1
+
+
+@pytest.mark.parametrize(
+    ("check", "fault"),
+    [
+        ("reload", lambda saved, base: shutil.copy(base / "model.safetensors", saved)),
+        ("reload", lambda saved, _: (saved / "model.safetensors").write_bytes(b"cut")),
+        ("stop_tokens", lambda saved, _: (saved / "generation_config.json").write_text('{"eos_token_id": 5}')),
+        ("template", lambda saved, _: (saved / "chat_template.jinja").unlink()),
+        ("template", lambda saved, base: shutil.copy(base / "chat_template.jinja", saved)),
+    ],
+    ids=["untrained weights", "cut-off weights", "old stop token", "no template", "old template"],
+)
+def test_a_faulty_export_fails_its_check(sft, tiny_model, monkeypatch, check, fault):
+    export = Start.export
+
+    def faulty(*arguments):
+        outputs = export(*arguments)
+        fault(outputs["model"], tiny_model())
+        return outputs
+
+    monkeypatch.setattr(Start, "export", faulty)
+    folder = sft(expect=3, template="alpaca")
+    assert statuses(folder)[check] == "failed" and not (folder / "model").exists()

@@ -1,0 +1,91 @@
+"""The shared loop, through sft."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from shared.training.loop import Trainer, rows_of_step
+from shared.training.settings import TrainingSettings
+from tests.helpers import report_of, signal_at, start_strop, wait_for
+
+
+def logged(folder, stage="train"):
+    entries = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [[entry["loss"], entry.get("gradient_norm", 0)] for entry in entries if entry["stage"] == stage]
+
+
+def assert_same_training(first, second):
+    for stage in ("train", "eval"):
+        torch.testing.assert_close(torch.tensor(logged(first, stage)), torch.tensor(logged(second, stage)), rtol=1e-4, atol=0)
+    ours, theirs = (load_file(folder / "model/model.safetensors") for folder in (first, second))
+    # Adam turns rounding noise in a gradient near zero into a whole step, so a few weights may differ.
+    assert all((ours[name] - theirs[name]).abs().mean() < 1e-6 for name in theirs)
+
+
+def test_each_epoch_sees_every_row_once_in_an_order_of_its_own():
+    settings = TrainingSettings(batch_size=4)
+    epochs = [[row for step in steps for row in rows_of_step(step, 10, settings)] for steps in ((1, 2, 3), (4, 5, 6))]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(10)) and epochs[0] != epochs[1]
+
+
+def test_the_rate_warms_up_and_falls_along_a_cosine():
+    rates = [TrainingSettings(lr=1, warmup=0.2).lr_at(step, 9) for step in range(1, 10)]
+    assert rates[:2] == [0.5, 1] and rates[5] == pytest.approx(0.5) and 0 < rates[-1] < 0.05
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4, "lora_dropout": 0.2}], ids=["full", "LoRA with dropout"])
+def test_a_run_resumed_inside_the_second_epoch_matches_an_unbroken_one(sft, monkeypatch, settings):
+    settings = settings | {"max_steps": None, "epochs": 2, "batch_size": 16}
+    unbroken = sft("unbroken", **settings)
+    steps = signal_at(monkeypatch, Trainer, "step", 7, signal.SIGTERM)
+    assert not (sft(expect=143, **settings) / "model").exists()
+    folder = sft(**settings)
+    assert 7 < len(steps) == report_of(folder)["metrics"]["steps"] < 14
+    assert report_of(folder)["outputs"]["model"] == report_of(unbroken)["outputs"]["model"]
+    assert logged(folder) == logged(unbroken)
+
+
+def test_a_damaged_checkpoint_starts_the_training_again(sft, monkeypatch, capsys):
+    unbroken = sft("unbroken")
+    signal_at(monkeypatch, Trainer, "step", 2, signal.SIGINT)
+    [state] = sft(expect=130).glob("checkpoint/state-*")
+    state.write_bytes(state.read_bytes()[:-1])
+    assert report_of(sft())["outputs"] == report_of(unbroken)["outputs"]
+    assert "starts again" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "sharding", "settings"),
+    [
+        ("tied", "ddp", {"batch_tokens": 200}),
+        ("qwen35", "ddp", {"batch_size": 3}),
+        ("llama", "fsdp", {"lora_rank": 4, "recompute": True, "batch_size": 1}),
+    ],
+)
+def test_two_ranks_take_the_same_steps_as_one(sft, tiny_model, name, sharding, settings):
+    settings = settings | {"model": tiny_model(name), "eval_every": 2}
+    assert_same_training(sft("two", gpus=2, sharding=sharding, **settings), sft("one", **settings))
+
+
+def test_sharded_ranks_end_together_however_they_are_stopped_and_resume(sft, sft_settings, tiny_model, tmp_path):
+    settings = {"model": tiny_model("tied"), "max_steps": 24, "save_minutes": 0, "lr": 1e-4, "eval_every": 5}
+    folder, sharded = tmp_path / "run", {"gpus": 2, "sharding": "fsdp"}
+
+    def step():
+        progress = folder / "checkpoint/progress.json"
+        return json.loads(progress.read_text())["progress"]["step"] if progress.exists() else 0
+
+    for victim, number, code in [("job", signal.SIGTERM, 143), ("rank", signal.SIGKILL, 1), ("job", signal.SIGKILL, -9)]:
+        process, before = start_strop("sft", **sft_settings | settings | sharded, out=folder), step()
+        wait_for(lambda: step() > before + 1)  # noqa: B023
+        ranks = [child for child in psutil.Process(process.pid).children() if "spawn_main" in str(child.cmdline())]
+        assert {connection.laddr.ip for rank in ranks for connection in rank.net_connections()} == {"127.0.0.1"}
+        os.kill(process.pid if victim == "job" else ranks[1].pid, number)
+        output = process.communicate(timeout=60)[0]  # which waits for the ranks too: they hold the same pipe
+        assert process.returncode == code and "Traceback" not in output, output
+    assert_same_training(sft(**settings | sharded), sft("one", **settings))
