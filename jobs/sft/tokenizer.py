@@ -64,15 +64,11 @@ def _from_bare_files(files: list[Path], source: ModelSource) -> Any:
     backend.add_special_tokens(
         [token for token in sorted(vocabulary) if token in known or _LOOKS_SPECIAL.fullmatch(token)]
     )
-    candidates = {
-        "eos_token": [getattr(own, "eos_token", None), *_END_TOKENS],
-        "bos_token": [getattr(own, "bos_token", None)],
-    }
-    roles = {
-        role: next((token for token in tokens if token in vocabulary), None) for role, tokens in candidates.items()
-    }
-    if roles["eos_token"] is None and source.stop_ids:
-        roles["eos_token"] = backend.id_to_token(source.stop_ids[0])
+    added = {index: token.content for index, token in backend.get_added_tokens_decoder().items()}
+    ends = [getattr(own, "eos_token", None), *map(added.get, source.stop_ids), *_END_TOKENS]
+    ends += map(backend.id_to_token, source.stop_ids)
+    candidates = {"eos_token": ends, "bos_token": [getattr(own, "bos_token", None)]}
+    roles = {role: next((each for each in tokens if each in vocabulary), None) for role, tokens in candidates.items()}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
 
 

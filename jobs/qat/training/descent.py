@@ -1,7 +1,7 @@
 """Improving the codes of a matrix that is ternary already, by single flips that each lower the cost.
 
-The cost is that of rounding.py: trace(G E H E^T) for an error E. Rounding afresh would throw away what an earlier
-training found, and gradient steps on latents either flip no code or flip them by noise.
+The cost is that of rounding.py: trace(G E H E^T) for an error E. Flips finish what rounding began. They also suit
+a trained student, where rounding afresh throws its training away and gradient steps flip no code, or flip by noise.
 """
 
 from torch import Tensor

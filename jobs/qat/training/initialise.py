@@ -1,7 +1,7 @@
 """The first ternary values of a block, in closed form.
 
 Each matrix is first solved to give the teacher's output from the student's own, imperfect input, so it also
-repairs what earlier matrices lost. Then it is rounded with error feedback.
+repairs what earlier matrices lost. Then it is rounded with error feedback, and improved by single flips.
 """
 
 from collections.abc import Iterator, Sequence
@@ -101,22 +101,19 @@ def _moments(samples: Samples) -> tuple[Tensor, Tensor]:
 
 
 def _round(
-    student: Student, slot: Slot, weight: Tensor, inputs: Tensor, outputs: Tensor, keep_codes: bool = False
+    student: Student, slot: Slot, weight: Tensor, inputs: Tensor, outputs: Tensor, keep_codes: bool
 ) -> tuple[Tensor, Tensor]:
-    kind, weight = student.tensors[slot.name].type, slot.to_file(weight)
-    inputs = slot.inputs_to_file(slot.inputs_to_file(inputs).T)
+    """The latents, and the bytes that they round to."""
+    packed, weight, inputs = student.packed(slot.name), slot.to_file(weight), _in_file_basis(slot, inputs)
     if slot.rows is not None:
         outputs = outputs[slot.rows][:, slot.rows]
-    if keep_codes:
-        present = codecs.unpack(student.packed(slot.name))
-        latents, scales = descend(present, weight, inputs, outputs), present.scales
-    else:
-        latents, scales = round_with_feedback(weight, inputs, outputs, kind.group)
-        import os
+    start = codecs.unpack(packed) if keep_codes else round_with_feedback(weight, inputs, outputs, packed.type.group)
+    latents = descend(start, weight, inputs, outputs)
+    return latents, codecs.pack(Ternary(latents.round(), start.scales), packed.type).data
 
-        if os.environ.get("POLISH"):
-            latents = descend(Ternary(latents.round().clamp(-1, 1), scales), weight, inputs, outputs)
-    return latents, codecs.pack(Ternary(latents.round().clamp(-1, 1), scales), kind).data
+
+def _in_file_basis(slot: Slot, moments: Tensor) -> Tensor:
+    return slot.inputs_to_file(slot.inputs_to_file(moments).T)
 
 
 @torch.no_grad()
@@ -127,8 +124,10 @@ def round_head(student: Student, teacher: Network, final_states: States) -> Tens
     for batch in final_states.batches:
         x = teacher.normed(batch.at_scored(final_states[batch]))
         moments.addmm_(x.T, x)
-    moments, parts = damped(moments, _TABLE_DAMPING), []
-    for rows in torch.arange(slot.shape[0]).split(4096):
-        weight = teacher.table_rows(teacher.head_slot, rows)
-        parts.append(_round(student, slot, weight, moments, torch.eye(len(rows), device=device))[1])
+    moments, kind = _in_file_basis(slot, damped(moments, _TABLE_DAMPING)), student.tensors[slot.name].type
+    parts = []
+    for rows in torch.arange(slot.shape[0]).split(1024):
+        weight = slot.to_file(teacher.table_rows(teacher.head_slot, rows))
+        rounded = round_with_feedback(weight, moments, torch.eye(len(rows), device=device), kind.group)
+        parts.append(codecs.pack(rounded, kind).data)
     return torch.cat(parts)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from jobs.qat.gguf.codecs import fit_ternary
+from jobs.qat.gguf.codecs import Ternary, fit_ternary
 
 _TILE_ROWS = 64
 
@@ -25,11 +25,8 @@ def ridge(moments: Tensor, share: float) -> Tensor:
     return (share * moments.diagonal().mean()).clamp_min(1e-20)
 
 
-def round_with_feedback(weight: Tensor, inputs: Tensor, outputs: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """The latents [rows, groups, group], which round to the codes, and the scales [rows, groups, 1].
-
-    `inputs` is H and `outputs` is G; both must be positive definite.
-    """
+def round_with_feedback(weight: Tensor, inputs: Tensor, outputs: Tensor, group: int) -> Ternary:
+    """`inputs` is H and `outputs` is G; both must be positive definite."""
     # What matters most goes first, while the most weights are left to absorb its error.
     energy = inputs.diagonal().view(-1, group)
     groups = energy.sum(1).argsort(descending=True, stable=True)
@@ -43,7 +40,8 @@ def round_with_feedback(weight: Tensor, inputs: Tensor, outputs: Tensor, group: 
         group,
     )
     back = rows.argsort()
-    return latents[back][:, columns.argsort()].view(len(rows), -1, group), scales[back][:, groups.argsort(), None]
+    codes = latents[back][:, columns.argsort()].round().clamp(-1, 1)
+    return Ternary(codes.view(len(rows), -1, group), scales[back][:, groups.argsort(), None])
 
 
 def _feedback(moments: Tensor) -> Tensor:

@@ -99,7 +99,9 @@ def test_held_out_rows_never_reach_training(sft, rows):
 def test_a_template_file(sft, rows, tmp_path, encoding):
     text = "{% for m in messages %}\r\n{{ m.role }}: {{ m.content }}\r\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
     (tmp_path / "mine.jinja").write_bytes(text.encode(encoding))
-    folder = sft(data=rows(ALPACA[:1]), eval_data=rows(ALPACA[1:], "eval"), template=tmp_path / "mine.jinja", dry_run=True)
+    folder = sft(
+        data=rows(ALPACA[:1]), eval_data=rows(ALPACA[1:], "eval"), template=tmp_path / "mine.jinja", dry_run=True
+    )
     assert shown_rows(folder) == ["user: Count to 0\nassistant:⟦ Up to 0.<|im_end|>⟧"]
 
 

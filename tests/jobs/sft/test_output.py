@@ -29,7 +29,9 @@ def chat(folder):
 
 @pytest.mark.parametrize("name", ["tied", "qwen3", "qwen35"])
 def test_the_saved_model_answers_and_stops(sft, tiny_model, short_answers, name):
-    folder = sft(model=tiny_model(name), data=short_answers, max_steps=20, samples=3, sample_tokens=12, min_stop_share=1)
+    folder = sft(
+        model=tiny_model(name), data=short_answers, max_steps=20, samples=3, sample_tokens=12, min_stop_share=1
+    )
     assert chat(folder / "model") == "It is.<|im_end|>"
     metrics = report_of(folder)["metrics"]
     assert (metrics["stopped_before"], metrics["stopped_after"]) == (0, 3)
@@ -39,7 +41,9 @@ def test_the_saved_model_answers_and_stops(sft, tiny_model, short_answers, name)
 
 
 @pytest.mark.parametrize(("tied", "rank"), [(False, 0), (False, 16), (True, 16)])
-def test_chat_tokens_that_a_base_model_never_learnt_are_trained_and_become_its_stop(sft, tmp_path, short_answers, tied, rank):
+def test_chat_tokens_that_a_base_model_never_learnt_are_trained_and_become_its_stop(
+    sft, tmp_path, short_answers, tied, rank
+):
     base = save_tiny_model(tmp_path / "base", eos_token_id=0, tie_word_embeddings=tied)
     tokenizer = AutoTokenizer.from_pretrained(base, eos_token="<|endoftext|>")
     tokenizer.save_pretrained(base)
@@ -75,7 +79,9 @@ def test_bf16_compute_keeps_fp32_master_weights(sft, tiny_model, tmp_path, rank)
     shutil.copytree(tiny_model(), tmp_path / "half")
     AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=torch.bfloat16).save_pretrained(tmp_path / "half")
     settings = {"model": tmp_path / "half", "dtype": "bf16", "lora_rank": rank}
-    assert {each.dtype for each in load_file(sft("auto", **settings) / "model/model.safetensors").values()} == {torch.bfloat16}
+    assert {each.dtype for each in load_file(sft("auto", **settings) / "model/model.safetensors").values()} == {
+        torch.bfloat16
+    }
     # Steps this small would vanish in bf16 weights.
     folder = sft(**settings, save_dtype="fp32", lr=2e-5)
     before, after = (load_file(path / "model.safetensors") for path in (tmp_path / "half", folder / "model"))

@@ -88,13 +88,18 @@ def test_a_template_that_rewrites_earlier_turns_gives_one_example_a_turn(tokeniz
     examples = Encoder(tokenizer, 512).encode(row, 64)
     assert [answers(tokenizer, example) for example in examples] == wanted
     for example, turns in zip(examples, (1, 3), strict=True):
-        assert example.prompt == tokenizer.apply_chat_template(row.messages[:turns], add_generation_prompt=True)["input_ids"]
+        assert (
+            example.prompt
+            == tokenizer.apply_chat_template(row.messages[:turns], add_generation_prompt=True)["input_ids"]
+        )
 
 
 def test_a_prompt_that_would_merge_with_its_answer_keeps_the_ids_of_inference(tokenizer):
     tokenizer.chat_template = "{{ messages[0].content }} Answer: {{ messages[1].content + eos_token if messages[1] }}"
     [example] = Encoder(tokenizer, 512).encode(chat("Hi", "the end"), 64)
-    assert example.prompt == tokenizer.encode("Hi Answer: ") != tokenizer.encode("Hi Answer: the")[: len(example.prompt)]
+    assert (
+        example.prompt == tokenizer.encode("Hi Answer: ") != tokenizer.encode("Hi Answer: the")[: len(example.prompt)]
+    )
     assert answers(tokenizer, example) == "the end<|im_end|>"
 
 

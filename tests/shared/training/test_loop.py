@@ -21,7 +21,9 @@ def logged(folder, stage="train"):
 
 def assert_same_training(first, second):
     for stage in ("train", "eval"):
-        torch.testing.assert_close(torch.tensor(logged(first, stage)), torch.tensor(logged(second, stage)), rtol=1e-4, atol=0)
+        torch.testing.assert_close(
+            torch.tensor(logged(first, stage)), torch.tensor(logged(second, stage)), rtol=1e-4, atol=0
+        )
     ours, theirs = (load_file(folder / "model/model.safetensors") for folder in (first, second))
     # Adam turns rounding noise in a gradient near zero into a whole step, so a few weights may differ.
     assert all((ours[name] - theirs[name]).abs().mean() < 1e-6 for name in theirs)
@@ -80,7 +82,11 @@ def test_sharded_ranks_end_together_however_they_are_stopped_and_resume(sft, sft
         progress = folder / "checkpoint/progress.json"
         return json.loads(progress.read_text())["progress"]["step"] if progress.exists() else 0
 
-    for victim, number, code in [("job", signal.SIGTERM, 143), ("rank", signal.SIGKILL, 1), ("job", signal.SIGKILL, -9)]:
+    for victim, number, code in [
+        ("job", signal.SIGTERM, 143),
+        ("rank", signal.SIGKILL, 1),
+        ("job", signal.SIGKILL, -9),
+    ]:
         process, before = start_strop("sft", **sft_settings | settings | sharded, out=folder), step()
         wait_for(lambda: step() > before + 1)  # noqa: B023
         ranks = [child for child in psutil.Process(process.pid).children() if "spawn_main" in str(child.cmdline())]
