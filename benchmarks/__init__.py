@@ -1,0 +1,1 @@
+"""The comparisons with peers that docs/performance.md reports."""

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from tests.helpers import report_of
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def losses(folder):
+    return [report_of(folder)["metrics"][f"eval_loss_{when}"] for when in ("before", "after")]
+
+
+@pytest.mark.parametrize("name", ["tied", "qwen3", "qwen35"])
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 2e-2)])
+def test_the_gpu_trains_as_the_cpu_does(sft, tiny_model, name, rank, dtype, tolerance):
+    settings = {"model": tiny_model(name), "lora_rank": rank, "samples": 2, "sample_tokens": 4}
+    on_gpu = sft("gpu", device="cuda", dtype=dtype, **settings)
+    assert losses(on_gpu) == pytest.approx(losses(sft("cpu", **settings)), rel=tolerance)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_two_gpus_train_as_one_does(sft, sharding):
+    settings = {"device": "cuda", "dtype": "bf16"}
+    assert losses(sft("two", gpus=2, sharding=sharding, **settings)) == pytest.approx(losses(sft(**settings)), rel=2e-2)

@@ -1,0 +1,41 @@
+"""sft with the real tokenizers, public data sets and the real model."""
+
+import pytest
+
+from tests.helpers import report_of, statuses, strop
+
+BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "settings", "ending"),
+    [
+        ("instruct/alpaca_en_demo.json", 999, {"model": BASE}, "<|endoftext|>⟧"),
+        ("instruct/gpteacher_codegen.json", 4535, {"model": BASE}, "<|endoftext|>⟧"),
+        ("instruct/self_instruct_seed_tasks.jsonl", 175, {}, "<|im_end|>⟧"),
+        ("chat/sharegpt_fastchat_identity.json", 500, {}, "<|im_end|>⟧"),
+        ("chat/openai_gsm8k_chat_train.jsonl", 449, {}, "<|im_end|>⟧"),
+        ("chat/sharegpt_glaive_toolcall_en.json", 300, {"template": "tools"}, "<|im_end|>⟧"),
+        ("chat/openai_retail_agent_40.jsonl", 40, {"template": "tools", "max_length": 8192}, "<|im_end|>⟧"),
+    ],
+)
+def test_public_data_sets_are_marked_up_to_their_terminator(test_data, tmp_path, name, rows, settings, ending):
+    assert strop("sft", data=test_data / "data" / name, dry_run=True, out=tmp_path, **settings) == 0
+    report = report_of(tmp_path)
+    assert report["metrics"]["rows"] == rows and report["metrics"]["rows_dropped"] < 0.15 * rows
+    assert all(row.endswith(ending) and not row.startswith("⟦") for [row] in report["tables"][0]["rows"])
+
+
+@pytest.mark.parametrize("name", ["sharegpt_glaive_toolcall_en.json", "openai_retail_agent_40.jsonl"])
+def test_smollm2s_template_is_refused_for_tool_calls(test_data, capsys, name):
+    assert strop("sft", model=INSTRUCT, data=test_data / "data/chat" / name, dry_run=True) == 2
+    assert "--template tools" in capsys.readouterr().err
+
+
+def test_the_default_run_teaches_the_samples_form_of_answer(tmp_path):
+    assert strop("sft", out=tmp_path, samples=4, sample_tokens=64) == 0
+    report = report_of(tmp_path)
+    assert set(statuses(tmp_path).values()) == {"passed"}
+    answers = next(table for table in report["tables"] if "answers" in table["title"])["rows"]
+    assert sum(after.startswith("In short:") for _, _, after in answers) >= 3
+    assert not any(before.startswith("In short:") for _, before, _ in answers)
