@@ -11,11 +11,13 @@ INSTALL := $(PIP) install --quiet --constraint constraints.txt
 # The launcher needs no torch, so a mistake or a submission to a cluster does not wait for it to install.
 JOB_NEEDS := $(VENV)/$(if $(filter docker k8s,$(value RUNNER)),.launcher,.jobs)
 
-# NAME=value reaches the launcher through the environment, so neither Make nor a shell ever expands it.
+# A job's NAME=value reaches the launcher through the environment, so neither Make nor a shell expands it.
+ifneq ($(filter $(JOBS),$(MAKECMDGOALS)),)
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
 GIVEN := $(filter-out PYTHON VENV STROP_CACHE STROP_TEST_DATA,$(GIVEN))
 $(foreach name,$(GIVEN),$(eval unexport $(name))$(eval export MAKE_GIVEN_$(name) := $$(value $(name))))
 MAKEOVERRIDES :=
+endif
 
 .PHONY: help $(JOBS) install llama-cpp lint format test test-integration test-gpu images
 .DELETE_ON_ERROR:

@@ -12,7 +12,7 @@ x-job: &job
   # Root only until the entry point has become the owner of runs/, so that results belong to the caller.
   user: ${RUN_AS:-0:0}
   cap_drop: [ALL]
-  cap_add: [SETUID, SETGID]
+  cap_add: [SETUID, SETGID, KILL]  # init needs KILL to pass SIGTERM on to another user's process
   security_opt: [no-new-privileges]
   environment:
     RUN_AS_OWNER_OF: /workspace/runs

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from jobs.qat.batches import make_batches
 from jobs.qat.evaluate import compare
-from jobs.qat.examples import choose_examples, unanswered
+from jobs.qat.examples import choose_examples
 from jobs.qat.gguf import container
 from jobs.qat.gguf.types import Q2_0
 from jobs.qat.plan import make_plan
@@ -43,7 +43,7 @@ def main() -> None:
     source, compute = open_model(settings.model), choose_compute(settings.device, "fp32")
     plan, teacher = make_plan(settings, source), Teacher(source, compute)
     splits = choose_examples(settings, source, "").splits
-    if unanswered(splits):
+    if not all(example.has_answer for example in splits.held_out):
         sys.exit("This benchmark needs --data with answers.")
     with tempfile.TemporaryDirectory() as folder:
         write_start(plan, teacher, path := Path(folder, "stock.gguf"))

@@ -3,9 +3,11 @@
 import os
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
+from shared import console
 from shared.errors import InputError
 
 # What Python, torch and transformers hold before any model does; on a GPU, the context and its workspaces.
@@ -35,6 +37,8 @@ def choose_compute(device: str, dtype: str) -> Compute:
     """ROCm builds of torch call their GPUs `cuda` too, so one name serves both vendors."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
+        if device == "cpu" and Path("/dev/kfd" if torch.version.hip else "/dev/nvidiactl").exists():
+            console.warn(f"There is a GPU that torch {torch.__version__} cannot use, so this runs on the CPU.")
     chosen = torch.device(re.sub("^rocm", "cuda", device))
     if chosen.type == "cuda":
         if (chosen.index or 0) >= torch.cuda.device_count():

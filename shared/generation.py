@@ -17,6 +17,8 @@ def generate(
     mask = torch.tensor(
         [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=compute.device
     )
+    if context := getattr(model.config, "max_position_embeddings", None):
+        new_tokens = max(1, min(new_tokens, context - longest))
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 50} if temperature else {"do_sample": False}
     model.generation_config = GenerationConfig(
         max_new_tokens=new_tokens, eos_token_id=stop_ids or None, pad_token_id=0, use_cache=True, **sampling

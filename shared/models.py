@@ -12,6 +12,7 @@ import transformers
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
 
+from shared import console
 from shared.errors import InputError, OutsideError
 from shared.files import sha256
 from shared.settings import JobSettings
@@ -45,6 +46,14 @@ class ModelSource:
                 )
         return [self.folder / name for name in names]
 
+    def has_weights_to_check(self) -> bool:
+        """A dry run fetches no weights, and can estimate from a config alone."""
+        if self.revision:
+            return False
+        if not (found := any(path.suffix in (".safetensors", ".bin") for path in self.folder.iterdir())):
+            console.warn(f"--model {self.name} has no weights. A real run needs them.")
+        return found
+
     def fingerprint(self) -> dict[str, str]:
         """What a resumed run compares, to know that this is still the same model."""
         if self.revision:
@@ -55,7 +64,7 @@ class ModelSource:
 
 def open_model(name: str, trust_remote_code: bool = False, check_tokenizer: bool = True) -> ModelSource:
     transformers.logging.set_verbosity_error()
-    folder, revision = Path(name).expanduser().absolute(), None
+    folder, revision = Path(name).expanduser().resolve(), None
     if not folder.exists() and not name.startswith(("/", ".", "~")):
         folder = _download(name, _SMALL_FILES + ["*.py"] * trust_remote_code)
         revision = folder.name

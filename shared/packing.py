@@ -5,6 +5,7 @@ in each of them, so loss and gradients are those of the separate rows.
 """
 
 import bisect
+import itertools
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -38,10 +39,11 @@ def _common(first: Example, second: Example) -> int:
     return len(os.path.commonprefix([first.ids[:-1], second.ids[:-1]]))
 
 
-def split_rows(rows: list[Example], multiple: int, budget: int) -> list[list[Example]]:
+def split_rows(rows: list[Example], multiple: int, budget: int, share: bool = True) -> list[list[Example]]:
     """A multiple of `multiple` flat batches of even size, each within `budget` tokens unless it is a single row."""
     rows = sorted(rows)
-    shared = [0, *map(_common, rows, rows[1:])]
+    # Attention still holds a shared token once for each row, which is about an eighth of a token's memory.
+    shared = [0, *(_common(*pair) * 7 // 8 * share for pair in itertools.pairwise(rows))]
 
     def fill(limit: int) -> list[list[Example]]:
         batches: list[list[Example]] = []

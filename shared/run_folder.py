@@ -56,9 +56,13 @@ def claim(job: str, settings: JobSettings, inputs: dict[str, str], outputs: Coll
         _settle(folder, identity, settings)
         write_json(folder / _IDENTITY, identity)
         write_text(folder / "settings.yaml", yaml.safe_dump(identity["settings"], sort_keys=False, allow_unicode=True))
-        if not settings.out:
+        # A run that reads from `latest` moves it only at its end, so that the same command can resume.
+        latest = (folder.parent / "latest").resolve()
+        if not settings.out and not any(Path(name).resolve().is_relative_to(latest) for name in inputs):
             _link_latest(folder)
         yield folder
+        if not settings.out:
+            _link_latest(folder)
 
 
 def _settle(folder: Path, identity: dict[str, Any], settings: JobSettings) -> None:
@@ -69,14 +73,20 @@ def _settle(folder: Path, identity: dict[str, Any], settings: JobSettings) -> No
         raise InputError(f"{folder / _IDENTITY} is not from this version of Strop. Upgrade, or name another --out.")
     if settings.dry_run and not held["dry_run"]:
         raise InputError(f"--out {folder} holds a run, which --dry-run leaves alone. Name another folder, or none.")
-    if settings.overwrite or held["dry_run"]:
+    report = _read(folder / "report.json")
+    free = JobSettings.FREE_TO_CHANGE if report.get("status") == "passed" else settings.FREE_TO_CHANGE
+    differences = _differences(held, identity, settings, free)
+    # A replaced pod still has --overwrite among its arguments, and must not lose its own checkpoints to it.
+    if held["dry_run"] or (settings.overwrite and (report or differences)):
         _clear(folder, held, identity["inputs"])
         return
-    if differences := _differences(held, identity, settings):
+    if differences:
         raise InputError(
             f"--out {folder} holds another run: {'; '.join(differences)}. Name another folder, or add --overwrite."
         )
-    if not (report := _read(folder / "report.json")):
+    # A failed run gets another try when a setting that may mend it has changed.
+    if not report or _differences(held, identity, settings, JobSettings.FREE_TO_CHANGE):
+        remove(folder / "report.json")
         console.say(f"Resuming {folder}")
         return
     for name, digest in report["outputs"].items():
@@ -95,7 +105,9 @@ def _clear(folder: Path, held: dict[str, Any], inputs: Collection[str]) -> None:
         remove(path)
 
 
-def _differences(held: dict[str, Any], identity: dict[str, Any], settings: JobSettings) -> list[str]:
+def _differences(
+    held: dict[str, Any], identity: dict[str, Any], settings: JobSettings, free: Collection[str]
+) -> list[str]:
     if held["job"] != identity["job"]:
         return [f"it is a {held['job']} run"]
     # A setting that is newer than the run had its default there.
@@ -103,7 +115,7 @@ def _differences(held: dict[str, Any], identity: dict[str, Any], settings: JobSe
     changed = [
         f"{flag(name)} was {before[name]} and is now {value}"
         for name, value in identity["settings"].items()
-        if name not in settings.FREE_TO_CHANGE and before[name] != value
+        if name not in free and before[name] != value
     ]
     old, new = held["inputs"], identity["inputs"]
     return changed or [f"{name} has changed" for name in old | new if old.get(name) != new.get(name)]
@@ -114,7 +126,7 @@ def _default_folder(identity: dict[str, Any], settings: JobSettings) -> Path:
     for folder in sorted(parent.glob("[0-9]*"), reverse=True):
         held = _read(folder / _IDENTITY)
         unfinished = held.get("format") == RUN_FORMAT and not (folder / "report.json").exists()
-        if unfinished and not _differences(held, identity, settings):
+        if unfinished and not _differences(held, identity, settings, settings.FREE_TO_CHANGE):
             return folder
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = (stamp if attempt == 1 else f"{stamp}-{attempt}" for attempt in range(1, 1000))

@@ -15,7 +15,8 @@ _INPUTS = ("config", "model", "student", "tokenizer", "template", "data", "eval_
 def command(submission: Submission) -> list[str]:
     files = ["docker-compose.yml", *_OVERRIDES[submission.gpu(list(_OVERRIDES))]]
     flags, mounts = [], {}
-    for name, value in submission.values.items():
+    paths = submission.settings.model_dump(include={"out", *_INPUTS}, exclude_unset=True, exclude_none=True)
+    for name, value in (submission.values | paths).items():
         path = Path(value).expanduser()
         # The service mounts these two, at the same relative paths.
         mounted = path.parts[:1] in (("runs",), ("data",)) and path.resolve().is_relative_to(ROOT / path.parts[0])
@@ -26,6 +27,9 @@ def command(submission: Submission) -> list[str]:
         elif name in _INPUTS and not mounted and (path.exists() or glob.glob(str(path), recursive=True)):
             value = str(path.resolve())
             mounts.setdefault(str(next(at for at in (Path(value), *Path(value).parents) if at.exists())), "ro")
+            # The files of a model in the hub's cache are links into a folder beside it.
+            for link in filter(Path.is_symlink, path.glob("*") if path.is_dir() else ()):
+                mounts.setdefault(str(link.resolve().parent), "ro")
         flags.append(f"{flag(name)}={value}")
     for folder in mounts:
         if ":" in folder:

@@ -44,7 +44,8 @@ def manifests(submission: Submission, name: str) -> dict[str, Any]:
     # Kubernetes would expand $(NAME) in an argument; $$ stands for a plain dollar sign.
     container["args"] += [f"{flag(field)}={value.replace('$', '$$')}" for field, value in values.items()]
     limits = container["resources"]["limits"]
-    limits.update({resource: submission.gpus for resource in limits if resource.endswith("/gpu")})
+    gpus = getattr(submission.settings, "gpus", 1)
+    limits.update({resource: gpus for resource in limits if resource.endswith("/gpu")})
     container["image"] = submission.placement.get("IMAGE", container["image"])
     return found
 

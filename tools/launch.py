@@ -41,8 +41,8 @@ def launch(job: str, variables: dict[str, str]) -> None:
     if runner == "local":
         os.execv(sys.executable, [sys.executable, "-m", "jobs", job, *flags])
     # A mistake shows here, and not after an image was pulled and a GPU waited for.
-    gpus = getattr(parse_settings(job, kind, flags), "gpus", 1)
-    (compose.run if runner == "docker" else kubernetes.submit)(Submission(job, values, placement, gpus))
+    submission = Submission(job, values, placement, parse_settings(job, kind, flags))
+    (compose.run if runner == "docker" else kubernetes.submit)(submission)
 
 
 def main() -> int:

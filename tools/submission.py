@@ -16,7 +16,7 @@ class Submission:
     job: str
     values: dict[str, str]  # the settings as text, by field name
     placement: dict[str, str]  # GPU, IMAGE and NAMESPACE, where they were given
-    gpus: int
+    settings: JobSettings  # as parsed, with those of the --config file
 
     def gpu(self, choices: list[str]) -> str:
         gpu = self.placement.get("GPU", "nvidia").lower()

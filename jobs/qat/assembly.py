@@ -40,6 +40,7 @@ def assembled(network: Network, scratch: Path) -> Iterator[Any]:
     model.model.embed_tokens = _Lookup(network)
     _load(model.model.norm, {"weight": network.weight(network.slots[FINAL_NORM])})
     _load(model.lm_head, {"weight": network.head})
+    torch.cuda.empty_cache()  # or what training has freed would count as taken
     room = _GPU_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
     for layer, block in enumerate(model.model.layers):
         weights = network.block(layer)

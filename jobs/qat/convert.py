@@ -14,7 +14,7 @@ from shared.run import finish_dry_run, open_run
 
 
 def convert(settings: QatSettings) -> int:
-    student = container.read(Path(str(settings.student)).expanduser())
+    student = container.read(Path(str(settings.student)).expanduser().resolve())
     read_rotation(student)
     kind = choose_format(settings.format, student)
     specs = converted_specs(student, kind)
@@ -29,7 +29,7 @@ def convert(settings: QatSettings) -> int:
             )
     report = Report(dict(checks.size_metrics(specs.values())), headline=("bits_per_weight",))
     report.notes.append(runtime.compatibility(specs, student.metadata))
-    inputs = {str(student.path.absolute()): sha256(student.path)}
+    inputs = {str(student.path): sha256(student.path)}
     if settings.dry_run:
         report.notes.insert(0, f"Would write {len(ternary)} ternary tensors as {kind.name}.")
         return finish_dry_run("qat", settings, inputs, "CPU", report)

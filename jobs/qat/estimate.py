@@ -33,14 +33,17 @@ def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Co
     end_to_end = held * (12 * block + activations) + 8 * tokens * width * depth + moving + logits
     evaluating = 2 * 4 * head + 12 * block + logits
     stage = max(initialising, block_training, end_to_end if settings.steps else 0)
-    resident = file if compute.device.type == "cuda" else trained / 4
+    on_gpu = compute.device.type == "cuda"
+    resident = file if on_gpu else trained / 4
 
     step_tokens = settings.steps * settings.batch_tokens
     taps = min(depth, settings.distance_layers) if settings.alpha else 1
     targets = step_tokens * width * (2 * taps * item + 4)  # they stand twice while they are saved
     gradients = 2 * 2 * settings.sensitivity_tokens * len(plan.layers) * width
-    decoded = 0 if compute.device.type == "cuda" else item * block * depth  # for generating
+    decoded = 0 if on_gpu else item * block * depth  # for generating
     return {
-        "memory_bytes": int(LIBRARY_BYTES[compute.device.type] + resident + max(2 * item * head + stage, evaluating)),
+        "memory_bytes": int(
+            LIBRARY_BYTES[compute.device.type] + resident + max(2 * item * head + stage, 2 * resident + evaluating)
+        ),
         "disk_bytes": int(3 * file + 5 * 4 * settings.block_tokens * width + targets + gradients + decoded),
     }

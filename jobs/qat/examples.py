@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -23,6 +23,8 @@ from shared.run import Run
 from shared.storage import load_checkpoint, save_checkpoint
 
 _TEXT_WINDOW_BATCHES = 2  # plain text is cut so that a batch holds at least this many windows
+_SHORT_ANSWER = 8  # enough prompts are drawn for answers of this length, and only those needed are answered
+_BATCHES_IN_A_GROUP = 2
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def choose_examples(settings: QatSettings, source: ModelSource, order: str) -> D
     room = settings.training_tokens()
     for examples in encode(train.shuffled(order), train.tally):
         chosen += examples
-        room -= sum(len(example.ids) + settings.max_new_tokens * (not example.has_answer) for example in examples)
+        room -= sum(len(example.ids) + _SHORT_ANSWER * (not example.has_answer) for example in examples)
         if room <= 0:
             break
     if not (chosen and validation and held_out):
@@ -93,36 +95,39 @@ def choose_examples(settings: QatSettings, source: ModelSource, order: str) -> D
     return Data(Splits(chosen, validation, held_out, other), tallies, fingerprint)
 
 
-def unanswered(splits: Splits) -> list[Example]:
-    everything = (example for part in fields(splits) for example in getattr(splits, part.name))
-    return [example for example in everything if not example.has_answer]
-
-
 def with_answers(splits: Splits, teacher: Network, stop_ids: list[int], settings: QatSettings, run: Run) -> Splits:
-    """Let the teacher answer the bare prompts. Each batch of answers is saved, so none is written twice."""
-    prompts = sorted({tuple(example.ids) for example in unanswered(splits)}, key=lambda ids: (len(ids), ids))
+    """Let the teacher answer bare prompts until there are enough tokens. Answers are saved, and not written twice."""
     max_length = min(settings.max_length, teacher.config.max_position_embeddings)
     answers: dict[tuple[int, ...], list[int]] = {}
     with ExitStack() as stack:
         model = cache(lambda: stack.enter_context(assembled(teacher, run.cache)))
-        for start in console.track(range(0, len(prompts), settings.answer_batch), "The teacher answers"):
-            batch, path = (
-                prompts[start : start + settings.answer_batch],
-                run.checkpoint / f"answers-{start}.safetensors",
-            )
-            if saved := load_checkpoint(path):
-                written = saved[1]["answers"]
-            else:
-                generator = model()
-                torch.manual_seed(settings.seed + start)
-                new_tokens = min(settings.max_new_tokens, max_length - len(batch[0]))
-                written = generate(
-                    generator, teacher.compute, list(map(list, batch)), stop_ids, new_tokens, settings.temperature
-                )
-                save_checkpoint(path, {}, answers=written)
-            answers |= {ids: answer[: max_length - len(ids)] for ids, answer in zip(batch, written, strict=True)}
 
-    def complete(examples: list[Example]) -> list[Example]:
-        return [each if each.has_answer else Example.of(each.ids, answers[tuple(each.ids)]) for each in examples]
+        def answer(batch: list[tuple[int, ...]]) -> list[list[int]]:
+            if saved := load_checkpoint(path := run.checkpoint / f"answers-{len(answers)}.safetensors"):
+                return list(saved[1]["answers"])
+            generator, new_tokens = model(), min(settings.max_new_tokens, max_length - len(batch[0]))
+            torch.manual_seed(settings.seed + len(answers))
+            prompts = [list(ids) for ids in batch]
+            written = generate(generator, teacher.compute, prompts, stop_ids, new_tokens, settings.temperature)
+            save_checkpoint(path, {}, answers=written)
+            return written
 
-    return replace(splits, **{part.name: complete(getattr(splits, part.name)) for part in fields(splits)})
+        def complete(examples: list[Example]) -> list[Example]:
+            bare = {tuple(example.ids) for example in examples if not example.has_answer} - answers.keys()
+            prompts = sorted(bare, key=lambda ids: (len(ids), ids))  # alike in length, so that little is padding
+            for start in console.track(range(0, len(prompts), settings.answer_batch), "The teacher answers"):
+                batch = prompts[start : start + settings.answer_batch]
+                for ids, written in zip(batch, answer(batch), strict=True):
+                    answers[ids] = written[: max_length - len(ids)]
+            return [each if each.has_answer else Example.of(each.ids, answers[tuple(each.ids)]) for each in examples]
+
+        complete(splits.validation + splits.held_out + splits.other)
+        train: list[Example] = []
+        tokens, wanted, group = 0, settings.training_tokens(), _BATCHES_IN_A_GROUP * settings.answer_batch
+        while tokens < wanted and (more := complete(splits.train[len(train) : len(train) + group])):
+            train, tokens = train + more, tokens + sum(len(example.ids) for example in more)
+            if answers:
+                console.say(f"The teacher has answered {len(answers)} prompts: {tokens:,} training tokens")
+        if tokens < wanted:
+            console.say(f"The data has {tokens:,} of the {wanted:,} training tokens asked for, so some rows repeat.")
+        return Splits(train, complete(splits.validation), complete(splits.held_out), complete(splits.other))

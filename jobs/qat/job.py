@@ -4,7 +4,7 @@ from jobs.qat import checks, runtime
 from jobs.qat.batches import States, first_tokens, make_batches
 from jobs.qat.convert import convert
 from jobs.qat.estimate import estimate
-from jobs.qat.examples import Data, Splits, choose_examples, unanswered, with_answers
+from jobs.qat.examples import Data, Splits, choose_examples, with_answers
 from jobs.qat.gguf import container
 from jobs.qat.plan import Plan, make_plan
 from jobs.qat.results import Judge
@@ -17,6 +17,7 @@ from jobs.qat.training.end_to_end import train_end_to_end
 from jobs.qat.training.initialise import round_head
 from jobs.qat.training.setup import Training
 from shared import console
+from shared.data.row import Tally
 from shared.device import Compute, choose_compute
 from shared.files import human_bytes, sha256
 from shared.models import ModelSource, model_for
@@ -40,13 +41,14 @@ def _distil(settings: QatSettings, source: ModelSource, compute: Compute) -> int
     student_hash = sha256(plan.student.path) if plan.student else ""
     # A refinement draws other rows than the run that made its student.
     data = choose_examples(settings, source, order=f"{settings.seed}{student_hash}")
-    inputs = source.fingerprint() | data.fingerprint
-    inputs |= {str(plan.student.path.absolute()): student_hash} if plan.student else {}
     _describe(settings, source, plan, data, compute)
     if settings.dry_run:
-        report = _with_rows(_forecast(settings, source, plan, compute), data)
-        return finish_dry_run("qat", settings, inputs, str(compute), report)
+        if source.has_weights_to_check():
+            Teacher(source, compute)
+        report = _with_rows(_forecast(settings, source, plan, compute), data.tallies, data.splits)
+        return finish_dry_run("qat", settings, data.fingerprint, str(compute), report)
     teacher = Teacher(source, compute)
+    inputs = source.fingerprint() | data.fingerprint | ({str(plan.student.path): student_hash} if plan.student else {})
 
     with open_run("qat", settings, inputs, str(compute), [OUTPUT]) as run:
         splits = with_answers(data.splits, teacher, source.stop_ids, settings, run)
@@ -62,7 +64,7 @@ def _distil(settings: QatSettings, source: ModelSource, compute: Compute) -> int
         del student  # the judge reads its own from disk
         teacher.release_head()
         report = Judge(settings, source, plan, splits, compute, run).judge(start, candidate, written)
-        return run.finish(_with_rows(report, data), {OUTPUT: candidate})
+        return run.finish(_with_rows(report, data.tallies, splits), {OUTPUT: candidate})
 
 
 def _train(settings: QatSettings, plan: Plan, teacher: Teacher, student: Student, splits: Splits, run: Run) -> None:
@@ -84,8 +86,8 @@ def _describe(settings: QatSettings, source: ModelSource, plan: Plan, data: Data
     rotation = f"rotated in blocks of {plan.rotation.block}" if plan.rotation else "not rotated"
     console.say(f"Layers {settings.layers} of {origin}: {plan.format.name}, {rotation}, on {compute}")
     console.say(
-        f"{len(splits.train)} training, {len(splits.validation)} validation and {len(splits.held_out)} held-out "
-        f"examples from {settings.data or 'the built-in sample'}; the teacher answers {len(unanswered(splits))}"
+        f"Up to {len(splits.train)} training, {len(splits.validation)} validation and {len(splits.held_out)} held-out "
+        f"examples from {settings.data or 'the built-in sample'}"
     )
 
 
@@ -101,7 +103,8 @@ def _forecast(settings: QatSettings, source: ModelSource, plan: Plan, compute: C
     return Report({**needs, **sizes}, notes=notes, headline=("bits_per_weight",))
 
 
-def _with_rows(report: Report, data: Data) -> Report:
-    report.add_rows(data.tallies)
-    report.metrics["training_examples"] = len(data.splits.train)
+def _with_rows(report: Report, tallies: dict[str, Tally], splits: Splits) -> Report:
+    report.add_rows(tallies)
+    report.metrics["training_examples"] = len(splits.train)
+    report.metrics["training_tokens"] = sum(len(example.ids) for example in splits.train)
     return report

@@ -38,6 +38,12 @@ class Plan:
         return self.student is not None and not self.fresh
 
     @property
+    def was_ternary(self) -> bool:
+        """Whether all that is rounded afresh was ternary in the student, in groups that the format cannot hold."""
+        tensors = merged.split(self.student.tensors, self.slots) if self.student else {}
+        return bool(tensors) and all(tensors[name].type.ternary for name in self.fresh)
+
+    @property
     def keeps_layout(self) -> bool:
         """Whether the starting file is the student, byte for byte."""
         tensors = self.student.tensors if self.student else {}
@@ -50,7 +56,7 @@ def make_plan(settings: QatSettings, source: ModelSource) -> Plan:
     check_supported(config)
     layers = settings.layer_numbers(config.num_hidden_layers)
     slots = find_slots(build_skeleton(config, cpu), cpu)
-    student = container.read(Path(settings.student).expanduser()) if settings.student else None
+    student = container.read(Path(settings.student).expanduser().resolve()) if settings.student else None
     if student:
         check_match(student, source, slots)
     kind = choose_format(settings.format, student)

@@ -75,9 +75,12 @@ class Judge:
         report.metrics |= checks.size_metrics([packed.spec for packed in students["after"].file.tensors.values()])
         self._count_codes(report, students["before"], students["after"])
         self._plot(report, scores)
-        self._check(report, students["after"], scores)
+        result = students.pop("after")
+        students.clear()  # the samples need their room on the GPU
+        teacher.release_head()
+        self._check(report, result, scores)
         if report.passed:  # a broken network may not be able to write
-            self._sample(report, students["after"])
+            self._sample(report, result)
         return report
 
     def _read(self, path: Path) -> Student:
@@ -118,6 +121,10 @@ class Judge:
         report.checks.append(Check.at_most("kl", kl, scores["before"].kl, f"held-out KL, against {baseline}"))
         if self.settings.max_kl is not None:
             report.checks.append(Check.at_most("max_kl", kl, self.settings.max_kl, "held-out KL, against --max-kl"))
+        if "student" in scores and plan.was_ternary:
+            report.checks.append(
+                Check.at_most("kl_student", kl, scores["student"].kl, "held-out KL, against the student's")
+            )
         if plan.student:
             report.checks.append(checks.check_untouched(result.file, plan.student, plan.trained))
         tokenizer, held_out = self.source.tokenizer, self.splits.held_out

@@ -29,6 +29,7 @@ def _one_spelling(value: Any) -> str:
 class QatSettings(JobSettings):
     """Distil a model into a ternary GGUF file, or refine layers of one."""
 
+    FREE_TO_CHANGE = (*JobSettings.FREE_TO_CHANGE, "recompute", "samples", "sample_tokens", "max_kl")
     SMOKE = {
         "layers": "7,8",
         "max_new_tokens": 12,

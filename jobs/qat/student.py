@@ -14,7 +14,7 @@ from jobs.qat.gguf.rotation import EMBEDDING, HEAD, read_rotation
 from jobs.qat.network import Network
 from shared.device import Compute
 
-_GPU_SHARE = 0.25  # a student whose file fits in this share of the GPU's memory stays there, packed
+_GPU_SHARE = 0.12  # a student whose file fits in this share of the GPU's memory stays there, packed
 
 
 class Student(Network):

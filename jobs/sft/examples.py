@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from jobs.sft.settings import SftSettings
-from shared.data.encoder import Encoder, LostContentError, fitted
+from shared.data.encoder import Encoder, fitted
 from shared.data.example import Example
 from shared.data.example_file import ExampleFile
 from shared.data.row import Row, Tally, UnusableRowError
 from shared.data.sources import SAMPLES, find_source
 from shared.data.store import RowStore
+from shared.data.template import LostContentError
 from shared.errors import InputError
 
 _DEFAULT_LENGTH = 4096

@@ -47,13 +47,15 @@ def _tune(settings: SftSettings, source: ModelSource, compute: Compute, scratch:
     tokenizer = choose_tokenizer(settings.tokenizer, source, settings.trust_remote_code)
     template = "no" if tokenizer is None else set_template(tokenizer, settings.template, source)
     data = read_data(settings, tokenizer, source.config, scratch)
-    inputs = source.fingerprint() | data.fingerprint | _tokenizer_fingerprint(settings, data)
+    inputs = data.fingerprint | _tokenizer_fingerprint(settings, data)
     _describe(settings, source, template, data, compute)
     if settings.dry_run:
+        if source.has_weights_to_check():
+            source.weight_files()
         return finish_dry_run("sft", settings, inputs, str(compute), _with_rows(preview(settings, data, compute), data))
     start = _starting_point(settings, source, data)
 
-    with open_run("sft", settings, inputs, str(compute), [MODEL, ADAPTER]) as run:
+    with open_run("sft", settings, source.fingerprint() | inputs, str(compute), [MODEL, ADAPTER]) as run:
         shards = settings.gpus if settings.sharding == "fsdp" else 1
         if not (progress := read_progress(run.checkpoint, shards)).finished:
             work = partial(_train, start, data.train, data.held_out, data.encoder.max_length, progress, run)
@@ -63,12 +65,13 @@ def _tune(settings: SftSettings, source: ModelSource, compute: Compute, scratch:
             progress = read_progress(run.checkpoint, shards)
 
         report, outputs = _with_rows(training_report(progress, run), data), {}
-        if report.passed and progress.best_loss is not None:
+        if progress.best_loss is not None:
             weights = best_weights(run.checkpoint, progress, shards)
             outputs = start.export(weights, tokenizer, source.name, run.checkpoint)
             judge(report, start, outputs[MODEL], progress.best_loss, data, compute)
         code = run.finish(report, outputs)
-        discard_tensors(run.checkpoint)
+        if report.passed:
+            discard_tensors(run.checkpoint)
         return code
 
 
@@ -87,7 +90,7 @@ def _train(
 
 
 def _starting_point(settings: SftSettings, source: ModelSource, data: Data) -> Start:
-    source.weight_files()
+    source.weight_files()  # fetches them
     tokenizer, endings = data.encoder.tokenizer, [token for token, _ in data.encoder.endings.most_common()]
     own = source.stop_ids if tokenizer is source.tokenizer else [tokenizer.eos_token_id]
     stop_ids = [token for token in dict.fromkeys([*endings, *own]) if token is not None]

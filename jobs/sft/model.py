@@ -1,7 +1,6 @@
 """Loading the model to be trained, and saving it once it is."""
 
-import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from jobs.sft.settings import ADAPTER, MODEL, SftSettings
 from shared.errors import InputError, OutsideError
+from shared.files import remove
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _UNTRAINED_NORM, _UNTRAINED_LIKENESS = 0.1, 0.99
@@ -66,11 +66,18 @@ class Start:
         tables = {module.weight: module for module in (model.get_output_embeddings(), model.get_input_embeddings())}
         for table in tables:
             self._initialise(table.data)
-        if not self.settings.lora_rank:
-            return model, None
+        adapter = self._adapt(model, tables.values()) if self.settings.lora_rank else None
+        if model.config.get_text_config() is not model.config:
+            # Text never reaches a vision or audio tower, and DDP would wait for its gradients.
+            used = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+            for parameter in set(model.parameters()) - used:
+                parameter.requires_grad = False
+        return model, adapter
+
+    def _adapt(self, model: Any, tables: Collection[torch.nn.Module]) -> Any:
         import peft
 
-        names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in tables.values()]
+        names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in tables]
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=self.settings.lora_rank,
@@ -79,7 +86,7 @@ class Start:
             target_modules="all-linear",
             trainable_token_indices=dict.fromkeys(names, self.untrained) if self.untrained else None,
         )
-        return model, peft.get_peft_model(model, config)
+        return peft.get_peft_model(model, config)
 
     def _initialise(self, table: Tensor) -> None:
         """A new stop token starts as the one that the model knows, and the others as an average token."""
@@ -101,14 +108,17 @@ class Start:
             model.get_parameter(name.removeprefix("model.")).data = weight if adapter else weight.to(dtype)
         outputs = {name: folder / f"candidate-{name}" for name in ([MODEL, ADAPTER] if adapter else [MODEL])}
         for path in outputs.values():
-            shutil.rmtree(path, ignore_errors=True)
+            remove(path)
         try:
             if adapter:
                 adapter.peft_config["default"].base_model_name_or_path = base_name
                 adapter.save_pretrained(outputs[ADAPTER], save_embedding_layers=False)
                 model = adapter.merge_and_unload().to(dtype)
             self._set_stops(model, tokenizer)
+            # Saving refuses settings that loading accepts, such as a temperature without do_sample.
+            generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
             model.save_pretrained(outputs[MODEL])
+            generation.to_json_file(outputs[MODEL] / "generation_config.json")
         except SafetensorError as error:
             raise OutsideError(f"Cannot write in {folder}: {error}. Free some disk space and run again.") from error
         for path in outputs.values() if tokenizer is not None else ():

@@ -9,7 +9,7 @@ import transformers
 
 from jobs.sft.examples import Data
 from jobs.sft.settings import SftSettings
-from jobs.sft.task import batch_tokens, can_pack
+from jobs.sft.task import PLAIN_HEAD, batch_tokens, can_pack
 from shared import console
 from shared.data.example import Example
 from shared.device import LIBRARY_BYTES, Compute
@@ -68,6 +68,8 @@ def _memory(settings: SftSettings, data: Data, compute: Compute) -> int:
     layer = item * edges / layers * (2 if settings.lora_rank else 1) + 16 * config.hidden_size
     activations = tokens * (layer + 4 * config.hidden_size * layers if settings.recompute else layer * layers)
     logits = item * CROSS_ENTROPY_LOGITS[compute.device.type][0] + 12 * CROSS_ENTROPY_LOGITS[compute.device.type][1]
+    if config.model_type not in PLAIN_HEAD:
+        logits = 16 * longest * config.vocab_size
     return int(
         LIBRARY_BYTES[compute.device.type] + state + activations + logits + (0 if settings.lora_rank else 8 * head)
     )

@@ -10,6 +10,7 @@ import transformers
 
 from jobs.sft.examples import Data, RowEncoder
 from jobs.sft.model import Start, load_model
+from jobs.sft.task import stock_loss
 from shared import console
 from shared.data.row import Tally
 from shared.device import Compute
@@ -102,20 +103,19 @@ def _observe(
     )
     model = load_model(folder, settings.trust_remote_code, **placement)
     exact = model.dtype == compute.dtype == torch.float32
-    # A CPU has the memory for fp32, which keeps the model's own rounding out of the figures.
-    model = model.to(compute.dtype) if compute.device.type == "cuda" else model.float()
+    if compute.device.type == "cpu" and model.dtype != compute.dtype:
+        model.float()  # this CPU would only emulate the stored type
     total = torch.zeros((), device=compute.device)
     for example in console.track(data.held_out, label):
+        # The labels are made here and not by the job's own packing, so that a fault in that shows.
         ids, trained = (torch.tensor(each, device=compute.device) for each in example)
-        with compute.autocast():
-            logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0].to(compute.device)
-        total += torch.nn.functional.cross_entropy(logits[trained[1:]].float(), ids[1:][trained[1:]], reduction="sum")
+        total += stock_loss(model, ids[None, :-1], trained[1:].nonzero()[:, 0], ids[1:][trained[1:]])
     declared: Any = model.generation_config.eos_token_id
     stop_ids = start.stop_ids if folder == start.folder else declared if isinstance(declared, list) else [declared]
     answers = []
     for first in console.track(range(0, len(prompts), _PROMPTS_AT_ONCE), f"{label} answers"):
         batch = prompts[first : first + _PROMPTS_AT_ONCE]
-        answers += generate(model.to(compute.dtype), compute, batch, stop_ids, settings.sample_tokens)
+        answers += generate(model, compute.exact(), batch, stop_ids, settings.sample_tokens)
     return _Behaviour(total.item() / data.held_out.trained_tokens, answers, stop_ids, exact)
 
 

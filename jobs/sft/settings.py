@@ -11,6 +11,7 @@ MODEL, ADAPTER = "model", "adapter"
 class SftSettings(TrainingSettings):
     """Fine-tune a model on instructions or chats, with loss on the answers alone."""
 
+    FREE_TO_CHANGE = (*TrainingSettings.FREE_TO_CHANGE, "save_dtype", "samples", "sample_tokens", "min_stop_share")
     SMOKE = {"max_steps": 8, "lr": 1e-3, "eval_every": 4, "samples": 2, "sample_tokens": 8}
 
     template: str = Field("auto", min_length=1)

@@ -1,5 +1,6 @@
 """What sft gives the shared loop: the loss on answer tokens, by the fastest path that is right for the model."""
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 # In these, attention alone mixes tokens. A recurrence or a convolution would carry one row into the next.
 _ATTENTION_ONLY = ("llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
 # In these, the logits are the head's plain output: not scaled, capped or biased.
-_PLAIN_HEAD = (*_ATTENTION_ONLY, "qwen3_5_text")
+PLAIN_HEAD = (*_ATTENTION_ONLY, "qwen3_5_text")
 
 
 def can_pack(config: Any, max_length: int) -> bool:
@@ -31,6 +32,15 @@ def batch_tokens(settings: SftSettings, compute: Compute) -> int:
     return settings.batch_tokens or _BATCH_TOKENS[compute.device.type]
 
 
+def stock_loss(model: Any, ids: Tensor, scored: Tensor, targets: Tensor) -> Tensor:
+    """One row's summed loss through the model's own head."""
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        logits = model(input_ids=ids, use_cache=False, logits_to_keep=scored).logits[0]
+    else:
+        logits = model(input_ids=ids, use_cache=False).logits[0, scored]
+    return nn.functional.cross_entropy(logits.to(targets.device, torch.float32), targets, reduction="sum")
+
+
 class AnswerLoss(nn.Module):
     """The head is applied inside forward, where FSDP has gathered it."""
 
@@ -39,10 +49,9 @@ class AnswerLoss(nn.Module):
         self.model, self.compute, self.packs = model, compute, packs
 
     def forward(self, batch: Packed) -> Tensor:
-        if self.model.config.model_type not in _PLAIN_HEAD:
+        if self.model.config.model_type not in PLAIN_HEAD:
             with self.compute.autocast():
-                logits = self.model(input_ids=batch.ids, use_cache=False).logits[0, batch.scored]
-            return nn.functional.cross_entropy(logits.float(), batch.targets, reduction="sum")
+                return stock_loss(self.model, batch.ids, batch.scored, batch.targets)
         layout = {"position_ids": batch.positions, "packed": batch} if self.packs else {}
         with self.compute.autocast():
             hidden = self.model.model(input_ids=batch.ids, use_cache=False, **layout).last_hidden_state[0]
@@ -55,10 +64,10 @@ def make_task(model: Any, settings: SftSettings, max_length: int, compute: Compu
     if settings.recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
-    split = partial(split_rows, budget=batch_tokens(settings, compute)) if packs else _one_by_one
     # Under dropout, rows that begin alike no longer have the same states there.
     dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
     share = not dropout and not getattr(model.config, "attention_dropout", 0)
+    split = partial(split_rows, budget=batch_tokens(settings, compute), share=share) if packs else _one_by_one
     return Task(AnswerLoss(model, compute, packs), blocks, split, partial(pack, device=compute.device, share=share))
 
 

@@ -9,11 +9,11 @@ import tokenizers
 import transformers
 
 from shared.data.decoding import open_text
-from shared.data.encoder import ALPACA_TEMPLATE
+from shared.data.template import ALPACA_TEMPLATE
 from shared.errors import InputError, did_you_mean
 from shared.models import ModelSource, check_tokenizer_fits
 
-_SHIPPED = {"alpaca": ALPACA_TEMPLATE, "tools": (Path(__file__).parent / "templates/tools.jinja").read_text()}
+_NAMED = ("auto", "chat", "alpaca", "tools")
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>")
 _LOOKS_SPECIAL = re.compile(r"<\|\w+\|>|</?s>|<(unk|pad|mask|bos|eos)>")
 
@@ -80,18 +80,26 @@ def _text_of(path: Path) -> str:
     return text
 
 
+def _tools_template(tokenizer: Any) -> str:
+    """Fitted to the vocabulary: a turn must end in one token, and some models need their BOS."""
+    template = (Path(__file__).parent / "templates/tools.jinja").read_text()
+    if "<|im_end|>" not in tokenizer.get_added_vocab():
+        template = template.replace("'<|im_end|>\\n'", "eos_token + '\\n'")
+    return "{{- bos_token -}}" * (tokenizer.bos_token_id in tokenizer.encode("a")[:1]) + template
+
+
 def set_template(tokenizer: Any, name: str, source: ModelSource) -> str:
     """Give the tokenizer the template that `--template` names, and return which one that is."""
     own = tokenizer.chat_template or getattr(source.tokenizer, "chat_template", None)
-    choice = name.lower() if name.lower() in ("auto", "chat", *_SHIPPED) else name
+    choice = name.lower() if name.lower() in _NAMED else name
     choice = ("chat" if own else "alpaca") if choice == "auto" else choice
     if choice == "chat" and not own:
         raise InputError("--template chat: the model has no chat template. Use alpaca, tools or a .jinja file.")
-    if choice == "chat" or choice in _SHIPPED:
-        tokenizer.chat_template = _SHIPPED.get(choice, own)
+    if choice in _NAMED:
+        tokenizer.chat_template = {"chat": own, "alpaca": ALPACA_TEMPLATE, "tools": _tools_template(tokenizer)}[choice]
         return choice
     if not (path := Path(name).expanduser()).is_file():
-        hint = did_you_mean(name, ["auto", "chat", *_SHIPPED])
+        hint = did_you_mean(name, _NAMED)
         raise InputError(f"--template {name} is neither a file nor auto, chat, alpaca or tools.{hint}")
     tokenizer.chat_template = _text_of(path)
     try:

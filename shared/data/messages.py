@@ -45,7 +45,11 @@ def _message(fields: dict[str, Any]) -> Message:
         message |= parts | {"content": "\n\n".join(parts.values())}
     if calls := as_structure(calls, "tool call"):
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    for key in ("reasoning_content", "tool_call_id", "name"):
+    if reasoning := next((fields[key] for key in ("reasoningcontent", "reasoning", "thinking") if key in fields), None):
+        message["reasoning_content"] = message["thinking"] = as_text(reasoning)  # templates read one or the other
+    if fields.get("weight") in (0, "0"):
+        message["weight"] = 0  # context only: the turn is not trained
+    for key in ("tool_call_id", "name"):
         if normal_key(key) in fields:
             message[key] = as_text(fields[normal_key(key)])
     return message

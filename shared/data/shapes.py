@@ -69,7 +69,12 @@ def _row(record: Record, fields: dict[str, Any], keys: set[str], columns: dict[s
     elif isinstance(prompt, list) and not isinstance(prompt[0], str | dict):
         return Row(where, prompt_ids=_token_ids(prompt), answer_ids=_token_ids(answer or []))
     elif prompt is not None:
-        turns = [*_history(fields), *_turns(prompt, "user"), *_turns(answer, "assistant")]
+        # Beside a completion, assistant turns within the prompt are only its context.
+        asked = [
+            turn | {"weight": 0} if answer is not None and isinstance(prompt, list) else turn
+            for turn in _turns(prompt, "user")
+        ]
+        turns = [*_history(fields), *asked, *_turns(answer, "assistant")]
         if "input" in roles and not isinstance(prompt, list):
             turns[-2 if answer is not None else -1]["input"] = roles["input"]
     elif "text" in roles:

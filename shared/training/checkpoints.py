@@ -1,5 +1,6 @@
-"""The loop's state on disk. Tensors go in one file for each shard, and progress.json says which files count."""
+"""The loop's state on disk. Each shard writes its own files, and progress.json says which files count."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -17,6 +18,7 @@ from shared.training.ranks import Ranks
 
 PROGRESS_FORMAT = 1
 _PROGRESS = "progress.json"
+_PIECE_BYTES = 2**31  # a file's tensors pass through host memory together
 
 
 @dataclass
@@ -30,8 +32,19 @@ class Progress:
     diverged: bool = False
 
 
-def _path(folder: Path, kind: str, step: int, shard: int) -> Path:
-    return folder / f"{kind}-{step}-{shard}.safetensors"
+def _path(folder: Path, kind: str, step: int, shard: int, piece: int) -> Path:
+    return folder / f"{kind}-{step}-{shard}-{piece}.safetensors"
+
+
+def _tensors(folder: Path, kind: str, step: int, shard: int) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for piece in itertools.count():
+        if not (saved := load_checkpoint(path := _path(folder, kind, step, shard, piece))):
+            raise OutsideError(f"{path} has gone or is damaged. The same command trains again.")
+        tensors |= saved[0]
+        if saved[1]["last"]:
+            break
+    return tensors
 
 
 def read_progress(folder: Path, shards: int) -> Progress:
@@ -41,18 +54,18 @@ def read_progress(folder: Path, shards: int) -> Progress:
     try:
         progress = Progress(**json.loads((folder / _PROGRESS).read_bytes())["progress"])
         needed = {"best": progress.best_step, "state": 0 if progress.finished else progress.step}
-        paths = [_path(folder, kind, step, shard) for kind, step in needed.items() if step for shard in range(shards)]
-        if all(map(load_checkpoint, paths)):
-            return progress
-    except (ValueError, KeyError, TypeError):
-        pass
-    console.warn(f"The checkpoint in {folder} is not whole, so training starts again.")
-    return Progress()
+        for (kind, step), shard in itertools.product(needed.items(), range(shards)):
+            if step:
+                _tensors(folder, kind, step, shard)
+    except (ValueError, KeyError, TypeError, OutsideError):
+        console.warn(f"The checkpoint in {folder} is not whole, so training starts again.")
+        return Progress()
+    return progress
 
 
 def best_weights(folder: Path, progress: Progress, shards: int) -> Iterator[tuple[str, Tensor]]:
     """The trained parameters of the best evaluation, joined one at a time."""
-    files = [_tensors(_path(folder, "best", progress.best_step, shard)) for shard in range(shards)]
+    files = [_tensors(folder, "best", progress.best_step, shard) for shard in range(shards)]
     return ((name, torch.cat([file[name] for file in files])) for name in files[0])
 
 
@@ -60,12 +73,6 @@ def discard_tensors(folder: Path, keep: tuple[str, ...] = ()) -> None:
     for path in [*folder.glob("state-*"), *folder.glob("best-*")]:
         if not path.name.startswith(keep):
             path.unlink()
-
-
-def _tensors(path: Path) -> dict[str, Tensor]:
-    if not (saved := load_checkpoint(path)):
-        raise OutsideError(f"{path} has gone or is damaged. The same command trains again.")
-    return saved[0]
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -80,9 +87,16 @@ class Checkpoints:
     optimizer: torch.optim.Optimizer
 
     def _write(self, kind: str, step: int, tensors: dict[str, Tensor]) -> None:
-        if self.ranks.sharded or self.ranks.index == 0:
-            local = {name: _local(tensor.detach()) for name, tensor in tensors.items()}
-            save_checkpoint(_path(self.folder, kind, step, self.ranks.index), local)
+        if self.ranks.index and not self.ranks.sharded:
+            return
+        pieces: dict[int, dict[str, Tensor]] = {}
+        size = 0
+        for name, tensor in tensors.items():
+            pieces.setdefault(size // _PIECE_BYTES, {})[name] = local = _local(tensor.detach())
+            size += local.nbytes
+        for number, piece in enumerate(pieces.values()):
+            path = _path(self.folder, kind, step, self.ranks.index, number)
+            save_checkpoint(path, piece, last=number == len(pieces) - 1)
 
     def save_best(self, step: int) -> None:
         self._write("best", step, dict(self.parameters))
@@ -101,7 +115,7 @@ class Checkpoints:
 
     @torch.no_grad()
     def restore(self, step: int) -> None:
-        tensors = _tensors(_path(self.folder, "state", step, self.ranks.index if self.ranks.sharded else 0))
+        tensors = _tensors(self.folder, "state", step, self.ranks.index if self.ranks.sharded else 0)
         for name, parameter in self.parameters.items():
             _local(parameter).copy_(tensors[name])
             if f"{name}/step" in tensors:

@@ -33,6 +33,7 @@ def test_each_service_runs_its_job_on_the_right_hardware(programs, flavour, monk
         assert service["build"]["dockerfile"] == f"Dockerfile.{flavour.replace('cpu', 'cuda')}"
         assert ("nvidia" in str(service.get("deploy"))) == (flavour == "cuda")
         assert ("/dev/kfd" in str(service.get("devices"))) == (flavour == "rocm")
+        assert service["init"] and sorted(service["cap_add"]) == ["KILL", "SETGID", "SETUID"]
         assert int(service["shm_size"]) >= 2**33
         mounts = {each["target"]: (each["type"], each.get("read_only", False)) for each in service["volumes"]}
         wanted = {"runs": ("bind", False), "data": ("bind", True), "cache": ("volume", False)}

@@ -110,6 +110,7 @@ def test_smoke_passes_and_its_results_belong_to_the_caller(as_compose, tmp_path,
 
 def test_sigterm_and_exit_codes_pass_through_the_entry_point(as_compose, tmp_path):
     assert "such as 7,8" in run(*as_compose("qat", "--layers=x"), expect=2)
+    assert "a folder you can write to" in run(*as_compose("qat", "--smoke", "--out=not-mounted"), expect=2)
     out = f"runs/{uuid.uuid4().hex}"
     process = subprocess.Popen(as_compose("qat", "--smoke", "--steps=5000", f"--out={out}"))
     wait_for((tmp_path / out / "checkpoint/layer-7.safetensors").exists)

@@ -23,8 +23,8 @@ def namespace(new_namespace):
     return new_namespace()
 
 
-def submit(namespace, *variables):
-    process = make("qat", "RUNNER=k8s", f"NAMESPACE={namespace.name}", *variables, **namespace.environment)
+def submit(namespace, *variables, job="qat"):
+    process = make(job, "RUNNER=k8s", f"NAMESPACE={namespace.name}", *variables, **namespace.environment)
     assert process.returncode == 0 and "warning" not in process.stdout, process.stdout + process.stderr
     return process.stdout
 
@@ -32,9 +32,7 @@ def submit(namespace, *variables):
 def settings_in(namespace, pod, folder):
     """What the job in this pod would parse, once a kubelet had expanded its variables and mounted its ConfigMap."""
     [container] = pod["spec"]["containers"]
-    fields = {
-        each["name"]: each["valueFrom"]["fieldRef"] for each in container["env"] if "fieldRef" in each["valueFrom"]
-    }
+    fields = {each["name"]: each["valueFrom"]["fieldRef"] for each in container["env"] if "fieldRef" in str(each)}
     values = {name: pod["metadata"]["labels"][field["fieldPath"].split("'")[1]] for name, field in fields.items()}
     job, *flags = [
         re.sub(r"\$\$|\$\((\w+)\)", lambda m: values[m[1]] if m[1] else "$", each) for each in container["args"]
@@ -55,6 +53,7 @@ def test_plain_kubectl_places_every_job_on_its_vendors_node(new_namespace, tmp_p
     for pod in pods:
         [container] = pod["spec"]["containers"]
         assert pod["spec"]["nodeName"] == vendor and container["resources"]["limits"][f"{vendor}.com/gpu"] == "1"
+        assert {"name": "STROP_DEVICE", "value": "cuda"} in container["env"]
         assert container["image"] == {"nvidia": "strop:cuda", "amd": "strop:rocm"}[vendor]
         assert settings_in(namespace, pod, tmp_path).out.startswith(f"runs/{container['args'][0]}/")
 
@@ -108,3 +107,8 @@ def test_bad_input_and_failed_checks_are_not_retried(namespace, exit_code):
     namespace.end(namespace.placed_pods(1)[0], exit_code)
     conditions = wait_for(lambda: namespace.items("jobs")[0]["status"].get("conditions"))
     assert conditions[0]["reason"] == "PodFailurePolicy" and len(namespace.items("pods")) == 1
+
+
+def test_the_gpu_limit_follows_the_jobs_gpus(namespace):
+    submit(namespace, "CONFIG=fsdp-8b", job="sft")
+    assert namespace.placed_pods(1)[0]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "8"

@@ -117,3 +117,10 @@ def test_failures_become_one_message_and_an_exit_code(monkeypatch, capsys, error
     monkeypatch.setitem(sys.modules, "failing", types.SimpleNamespace(run=run))
     assert run_job("demo", JobSettings, "failing", []) == code
     assert message in capsys.readouterr().err
+
+
+def test_overwrite_resumes_its_own_unfinished_run(tmp_path):
+    with opened(tmp_path, overwrite=True) as run:
+        (run.checkpoint / "state").touch()
+    with opened(tmp_path, overwrite=True) as run:
+        assert (run.checkpoint / "state").exists()

@@ -66,3 +66,19 @@ def test_the_docker_runner_mounts_inputs_read_only(docker, tmp_path):
         f"--volume={tmp_path}/{at}:{tmp_path}/{at}:{mode}" for at, mode in [("rows", "ro"), ("out", "rw")]
     }
     assert "--student=runs/qat/latest/model.gguf" in arguments
+
+
+def test_the_docker_runner_mounts_what_a_config_file_names_and_where_its_links_lead(docker, tmp_path):
+    for name in ("model", "blobs"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "model/config.json").symlink_to("../blobs/abc")
+    (tmp_path / "mine.yaml").write_text(f"model: {tmp_path}/model\nout: {tmp_path}/out\n")
+    volumes = [each.split(":", 1)[1] for each in docker(f"CONFIG={tmp_path}/mine.yaml") if each.startswith("--volume")]
+    assert sorted(volumes) == [f"{tmp_path}/{name}" for name in ("blobs:ro", "mine.yaml:ro", "model:ro", "out:rw")]
+
+
+def test_images_get_makes_variables(tmp_path):
+    (tmp_path / "docker").write_text('#!/bin/sh\necho "$BASE_IMAGE $*"\n')
+    (tmp_path / "docker").chmod(0o755)
+    built = make("--silent", "images", "BASE_IMAGE=mine", PATH=f"{tmp_path}:/usr/bin:/bin").stdout.splitlines()
+    assert [(line.split()[0], "rocm" in line) for line in built] == [("mine", False), ("mine", True)]

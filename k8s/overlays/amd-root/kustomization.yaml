@@ -12,3 +12,7 @@ patches:
         template:
           spec:
             securityContext: {runAsNonRoot: false, runAsUser: 0, runAsGroup: 0}
+            containers:
+              - name: job
+                # For the folders that pods of user 1000 have left on the claim.
+                securityContext: {capabilities: {add: [DAC_OVERRIDE]}}

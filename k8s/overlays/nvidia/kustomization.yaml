@@ -17,5 +17,7 @@ patches:
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: job
+                # A GPU that cannot be used is then an error, and not a run on the CPU.
+                env: [{name: STROP_DEVICE, value: cuda}]
                 resources:
                   limits: {nvidia.com/gpu: 1}

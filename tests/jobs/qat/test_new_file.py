@@ -10,7 +10,7 @@ from jobs.qat.training import trainable
 from shared.files import sha256
 from shared.storage import load_checkpoint
 from shared.tiny import save_tiny_model
-from tests.helpers import open_student, report_of, statuses, strop, write_rows
+from tests.helpers import open_student, report_of, statuses, strop, token_rows, write_rows
 
 
 def types(folder):
@@ -98,7 +98,7 @@ def test_bf16_compute(qat, finished_qat):
 def test_the_teacher_answers_bare_prompts_and_samples_stay_text(qat, tmp_path):
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"<script>{n}</script>"} for n in range(30)])
     folder = qat(data=data, max_new_tokens=6, samples=2, sample_tokens=4, other_rows=1)
-    answers = load_checkpoint(folder / "checkpoint/answers-0.safetensors")[1]["answers"]
+    answers = [each for path in folder.glob("checkpoint/answers-*") for each in load_checkpoint(path)[1]["answers"]]
     assert len(answers) == 30 and max(map(len, answers)) == 6
     page = (folder / "report.html").read_text()
     assert "&lt;script&gt;" in page and "<script>" not in page
@@ -129,7 +129,7 @@ def test_a_dry_run_reads_no_weights_and_writes_only_where_asked(qat, qat_setting
         ({"max_length": 4}, "its prompt fills --max-length 4"),
         ({"data": "no/such.jsonl"}, "No data at no/such.jsonl"),
         ({"model": "./no-such-model"}, "has no config.json"),
-        ({"student": "missing.gguf"}, "Cannot read missing.gguf"),
+        ({"student": "missing.gguf"}, "missing.gguf: No such file"),
         ({"device": "cuda:63"}, "use --device cpu"),
     ],
 )
@@ -164,3 +164,16 @@ def test_a_checkpoint_with_a_vision_tower(qat, tiny_model, tmp_path):
     }
     save_file(nested | {"model.visual.pos_embed.weight": torch.ones(4, 4)}, folder / "model.safetensors")
     assert open_student(qat(model=folder) / "model.gguf", folder).file.get("general.architecture") == "qwen35"
+
+
+def test_prompts_are_answered_until_there_are_enough_tokens(qat, tmp_path):
+    data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in token_rows(400)])
+    metrics = report_of(qat(data=data, max_new_tokens=500, max_length=30, answer_batch=4))["metrics"]
+    assert 1280 <= metrics["training_tokens"] < 1280 + 8 * 30
+
+
+def test_a_dry_run_sees_damaged_weights(qat, tiny_model, tmp_path, capsys):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    (model / "model.safetensors").write_bytes(b"cut")
+    qat(expect=2, model=model, dry_run=True)
+    assert "is damaged" in capsys.readouterr().err

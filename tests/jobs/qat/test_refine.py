@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 import transformers
@@ -10,7 +12,7 @@ from jobs.qat.gguf.types import F32, OLD_Q2_0, PQ2_0, PTQ1_0, Q2_0
 from jobs.qat.student import Student
 from shared.files import sha256
 from shared.tiny import save_tiny_model
-from tests.helpers import CPU, HYBRID, logits_of, report_of, rewrite, statuses, strop
+from tests.helpers import CPU, HYBRID, logits_of, report_of, rewrite, signal_at, statuses, strop
 
 
 def vector_config():
@@ -141,3 +143,17 @@ def test_read_only_types_convert_value_for_value_and_can_be_refined(qat, folded_
 def test_a_conversion_that_would_lose_values_is_refused(finished_qat, tmp_path, capsys):
     assert strop("qat", convert=True, student=finished_qat / "model.gguf", format="pq2_0", out=tmp_path / "out") == 2
     assert "a scale for every 64 weights" in capsys.readouterr().err
+
+
+def test_the_latest_runs_file_can_be_refined_and_that_run_resumed(qat_settings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert strop("qat", **qat_settings | {"layers": 0}) == 0
+    first = (latest := tmp_path / "runs/qat/latest").resolve()
+    signal_at(monkeypatch, job, "train_end_to_end", 1, signal.SIGTERM)
+    assert [strop("qat", **qat_settings, student="runs/qat/latest/model.gguf") for _ in range(2)] == [143, 0]
+    assert latest.resolve() != first and len(list(latest.parent.iterdir())) == 3
+
+
+def test_ternary_layers_that_get_worse_in_a_coarser_format_fail(qat, finished_qat):
+    folder = qat(expect=3, student=finished_qat / "model.gguf", format="tq2_0", block_tokens=1, steps=0)
+    assert statuses(folder)["kl_student"] == "failed"

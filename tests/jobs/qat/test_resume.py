@@ -42,7 +42,7 @@ def test_a_signal_saves_the_step_in_hand(qat, monkeypatch, number, code):
 
 def test_answers_and_finished_layers_are_not_made_twice(qat, tmp_path, monkeypatch):
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Say {n}"} for n in range(30)])
-    settings = {"data": data, "max_new_tokens": 4, "answer_batch": 10}
+    settings = {"data": data, "max_new_tokens": 4, "answer_batch": 11}
     unbroken = qat("unbroken", **settings)
     answered = signal_at(monkeypatch, examples, "generate", 2, signal.SIGTERM)
     initialised = signal_at(monkeypatch, blocks, "initialise_block", 2, signal.SIGTERM)

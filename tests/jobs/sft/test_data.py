@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import tokenizers
 import transformers
 
 from shared.tiny import save_tiny_model, tiny_tokenizer
@@ -97,7 +98,8 @@ def test_held_out_rows_never_reach_training(sft, rows):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_template_file(sft, rows, tmp_path, encoding):
-    text = "{% for m in messages %}\r\n{{ m.role }}: {{ m.content }}\r\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    text = "{% for m in messages %}\r\n{{ m.role }}: {{ m.content }}\r\n{% endfor %}"
+    text += "{{ 'assistant:' if add_generation_prompt }}"
     (tmp_path / "mine.jinja").write_bytes(text.encode(encoding))
     folder = sft(
         data=rows(ALPACA[:1]), eval_data=rows(ALPACA[1:], "eval"), template=tmp_path / "mine.jinja", dry_run=True
@@ -141,3 +143,26 @@ def test_weights_that_do_not_fit_their_config_are_refused(sft, tmp_path, capsys)
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
     assert not sft(expect=2, model=folder).exists()
     assert "lacks model.layers.2" in capsys.readouterr().err
+
+
+def test_turns_that_are_only_context_are_not_trained(sft, rows):
+    def turns(*texts):
+        return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+    weighted = turns("A", "wrong", "B", "right")
+    weighted[1]["weight"] = 0
+    completed = {"prompt": turns("C", "wrong", "D"), "completion": [{"role": "assistant", "content": "right"}]}
+    folder = sft(data=rows([{"messages": weighted}, completed]), eval_data=rows(ALPACA, "eval"), dry_run=True)
+    assert [row.partition("⟦")[2] for row in shown_rows(folder)] == ["right<|im_end|>⟧"] * 2
+
+
+def test_the_tools_template_fits_a_vocabulary_without_chatml(sft, rows, tmp_path):
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator(["Hello"], 300, special_tokens=["<s>", "</s>"], show_progress=False)
+    backend = tokenizers.Tokenizer.from_str(backend.to_str())
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    roles = {"bos_token": "<s>", "eos_token": "</s>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(tmp_path / "plain")
+    data = rows([tool_chat(number) for number in range(3)])
+    shown = shown_rows(sft(data=data, tokenizer=tmp_path / "plain", template="tools", dry_run=True))[0]
+    assert shown.startswith("<s><|im_start|>system") and shown.endswith("⟦Wet.</s>⟧") and "im_end" not in shown

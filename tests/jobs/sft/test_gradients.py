@@ -83,3 +83,9 @@ def test_passes_keep_the_budget_and_every_row(ranks, budget):
     passes = packing.split_rows(examples(), ranks, budget)
     assert len(passes) % ranks == 0 and sorted(row for part in passes for row in part) == sorted(examples())
     assert all(len(part) < 2 or packing.pack(part, CPU.device).ids.numel() <= budget for part in passes)
+
+
+@pytest.mark.parametrize(("share", "passes"), [(True, 4), (False, 32)])
+def test_a_long_common_beginning_still_counts_against_the_budget(share, passes):
+    rows = [Example.of([1] * 800, [number, 2]) for number in range(32)]
+    assert len(packing.split_rows(rows, 1, 1600, share)) == passes

@@ -1,14 +1,16 @@
 import json
+import math
 import shutil
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from jobs.sft.model import Start
 from shared.tiny import save_tiny_model
+from shared.training.loop import Trainer
 from tests.helpers import report_of, statuses, strop, write_rows
 
 SHORT_ANSWERS = [{"prompt": f"Is {number} a number?", "answer": "It is."} for number in range(40)]
@@ -145,3 +147,41 @@ def test_a_faulty_export_fails_its_check(sft, tiny_model, monkeypatch, check, fa
     monkeypatch.setattr(Start, "export", faulty)
     folder = sft(expect=3, template="alpaca")
     assert statuses(folder)[check] == "failed" and not (folder / "model").exists()
+
+
+def test_a_run_that_diverges_late_keeps_its_best_state(sft, monkeypatch):
+    step = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda self, rows, lr: step(self, rows, lr) * (math.nan if lr < 4e-4 else 1))
+    folder = sft(expect=3, eval_every=1)
+    assert statuses(folder)["finite"] == "failed" and statuses(folder)["reload"] == "passed"
+    assert (folder / "checkpoint/candidate-model/model.safetensors").exists()
+
+
+def test_a_failed_run_is_judged_again_without_training_when_only_the_judging_changes(sft, short_answers, monkeypatch):
+    settings = {"data": short_answers, "max_steps": 20, "samples": 2, "min_stop_share": 1}
+    sft(expect=3, sample_tokens=1, **settings)
+    monkeypatch.setattr(Trainer, "step", lambda *_: pytest.fail("it trained again"))
+    sft(sample_tokens=12, **settings)
+    sft(expect=2, sample_tokens=13, **settings)
+
+
+def test_a_generation_config_that_transformers_loads_and_will_not_save(sft, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    (model / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 2}')
+    assert json.loads((sft(model=model) / "model/generation_config.json").read_text())["temperature"] == 0.6
+
+
+def test_answers_end_with_the_context_of_a_model_with_learnt_positions(sft, tmp_path, short_answers):
+    model = save_tiny_model(tmp_path / "gpt2", "gpt2", max_position_embeddings=48)
+    assert report_of(sft(model=model, data=short_answers, samples=2))["metrics"]["samples"] == 2
+
+
+def test_a_vision_tower_is_carried_along_untrained(sft, tiny_model, tmp_path):
+    text = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
+    vision = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1, "image_size": 32}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "gemma")
+    AutoTokenizer.from_pretrained(tiny_model()).save_pretrained(tmp_path / "gemma")
+    folder = sft(model=tmp_path / "gemma", gpus=2)
+    before, after = (load_file(path / "model.safetensors") for path in (tmp_path / "gemma", folder / "model"))
+    assert all(torch.equal(before[key], after[key]) != ("language_model" in key) for key in before)

@@ -67,23 +67,17 @@ def test_the_turns_real_terminator_is_trained(tokenizer, turn, ending, wanted):
 
 
 @pytest.mark.parametrize(
-    ("template", "wanted"),
-    [
-        (
-            "{% for m in messages %}{{ m.role }}:{{ '[' + m.reasoning_content + ']' if loop.last and m.reasoning_content }}"
-            "{{ m.content + eos_token }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}",
-            ["[hm]Hello<|im_end|>", "[so]Bye<|im_end|>"],
-        ),
-        (
-            "{% for m in messages %}{{ m.role }}:{{ '[' + m.reasoning_content + ']' if loop.last and m.reasoning_content }}"
-            "{{ m.content + eos_token }}{% endfor %}{{ 'assistant:[' if add_generation_prompt }}",
-            ["hm]Hello<|im_end|>", "so]Bye<|im_end|>"],
-        ),
-    ],
+    ("opened", "wanted"),
+    [("", ["[hm]Hello<|im_end|>", "[so]Bye<|im_end|>"]), ("[", ["hm]Hello<|im_end|>", "so]Bye<|im_end|>"])],
     ids=["as Qwen3", "as Qwen3.5"],
 )
-def test_a_template_that_rewrites_earlier_turns_gives_one_example_a_turn(tokenizer, template, wanted):
-    tokenizer.chat_template, row = template, chat("Hi", "Hello", "And?", "Bye")
+def test_a_template_that_rewrites_earlier_turns_gives_one_example_a_turn(tokenizer, opened, wanted):
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:"
+        "{{ '[' + m.reasoning_content + ']' if loop.last and m.reasoning_content }}{{ m.content + eos_token }}"
+        "{% endfor %}{{ 'assistant:" + opened + "' if add_generation_prompt }}"
+    )
+    row = chat("Hi", "Hello", "And?", "Bye")
     row.messages[1]["reasoning_content"], row.messages[3]["reasoning_content"] = "hm", "so"
     examples = Encoder(tokenizer, 512).encode(row, 64)
     assert [answers(tokenizer, example) for example in examples] == wanted
@@ -121,3 +115,14 @@ def test_only_a_whole_text_gets_an_end(tokenizer):
 def test_ids_beyond_the_vocabulary_are_refused():
     with pytest.raises(InputError, match="here has the token id 32"):
         Encoder(None, 32).encode(Row("here", prompt_ids=[1], answer_ids=[32]), 64)
+
+
+def test_a_system_turn_that_only_the_prompt_shows_is_trained_with_it(tokenizer):
+    tokenizer.chat_template = (  # as Mistral's
+        "{% for m in messages if m.role != 'system' %}{{ messages[0].content + '|' if loop.last and m.role == 'user' }}"
+        "{{ '[' + m.content + ']' if m.role == 'user' else m.content + eos_token }}{% endfor %}"
+    )
+    row = chat("Hi", "stop")
+    row.messages.insert(0, {"role": "system", "content": "Be kind"})
+    [example] = Encoder(tokenizer, 512).encode(row, 64)
+    assert (tokenizer.decode(example.prompt), answers(tokenizer, example)) == ("Be kind|[Hi]", "stop<|im_end|>")

@@ -142,3 +142,16 @@ def test_public_data_sets_read_whole(test_data):
     for path in files:
         _, tally = read(path)
         assert tally.count("dropped") <= tally.rows // 100, (path, tally.lines())
+
+
+def test_no_type_is_inferred_from_other_rows(tmp_path):
+    values = [*[None] * 2000, "2025-08-01", "4", 4, 1.5]
+
+    def calling(value):
+        return {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": value}}]}
+
+    records = [{"system": value, "messages": [{"role": "user", "content": "Q"}, calling(value)]} for value in values]
+    rows = read(write_rows(tmp_path / "a.jsonl", records))[0][-4:]
+    assert [row.messages[0]["content"] for row in rows] == ["2025-08-01", "4", "4", "1.5"]
+    arguments = [row.messages[-1]["tool_calls"][0]["function"]["arguments"]["x"] for row in rows]
+    assert json.dumps(arguments) == json.dumps(values[-4:])

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from shared.training import checkpoints
 from shared.training.loop import Trainer, rows_of_step
 from shared.training.settings import TrainingSettings
 from tests.helpers import report_of, signal_at, start_strop, wait_for
@@ -44,6 +45,7 @@ def test_the_rate_warms_up_and_falls_along_a_cosine():
 def test_a_run_resumed_inside_the_second_epoch_matches_an_unbroken_one(sft, monkeypatch, settings):
     settings = settings | {"max_steps": None, "epochs": 2, "batch_size": 16}
     unbroken = sft("unbroken", **settings)
+    monkeypatch.setattr(checkpoints, "_PIECE_BYTES", 100_000)
     steps = signal_at(monkeypatch, Trainer, "step", 7, signal.SIGTERM)
     assert not (sft(expect=143, **settings) / "model").exists()
     folder = sft(**settings)
@@ -72,6 +74,11 @@ def test_a_damaged_checkpoint_starts_the_training_again(sft, monkeypatch, capsys
 def test_two_ranks_take_the_same_steps_as_one(sft, tiny_model, name, sharding, settings):
     settings = settings | {"model": tiny_model(name), "eval_every": 2}
     assert_same_training(sft("two", gpus=2, sharding=sharding, **settings), sft("one", **settings))
+
+
+def test_sharding_in_bf16(sft):
+    ours, theirs = sft("two", dtype="bf16", gpus=2, sharding="fsdp"), sft("one", dtype="bf16")
+    torch.testing.assert_close(torch.tensor(logged(ours)), torch.tensor(logged(theirs)), rtol=0.02, atol=0)
 
 
 def test_sharded_ranks_end_together_however_they_are_stopped_and_resume(sft, sft_settings, tiny_model, tmp_path):
