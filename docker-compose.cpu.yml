@@ -9,3 +9,4 @@ x-cpu: &cpu
 services:
   qat: *cpu
   sft: *cpu
+  bench: *cpu

@@ -11,3 +11,4 @@ x-rocm: &rocm
 services:
   qat: *rocm
   sft: *rocm
+  bench: *rocm

@@ -36,6 +36,9 @@ services:
   sft:
     <<: *job
     entrypoint: [strop-entrypoint, sft]
+  bench:
+    <<: *job
+    entrypoint: [strop-entrypoint, bench]
 
 volumes:
   cache:

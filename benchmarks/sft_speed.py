@@ -21,6 +21,7 @@ import torch
 from benchmarks.sft_peers import BATCH, LR, PEERS
 from jobs.sft.examples import read_data
 from jobs.sft.settings import SftSettings
+from jobs.sft.task import batch_tokens
 from jobs.sft.tokenizer import set_template
 from shared.data.example import Example
 from shared.device import Compute, choose_compute
@@ -62,12 +63,12 @@ def matrix_peak(compute: Compute) -> float:
     return 2 * 2048**3 / min(times)
 
 
-def matrix_flops(config: Any, rows: list[Example]) -> float:
+def matrix_flops(config: Any, rows: list[Example], budget: int) -> float:
     """Forward and backward through the linear layers and the head, for the tokens that sft really computes."""
     head_dim = config.hidden_size // config.num_attention_heads
     per_layer = 2 * config.hidden_size + 2 * config.num_key_value_heads * head_dim + 3 * config.intermediate_size
     steps = (rows[start : start + BATCH] for start in range(0, len(rows), BATCH))
-    passes = (part for step in steps for part in split_rows(step, 1, 1024))
+    passes = (part for step in steps for part in split_rows(step, 1, budget))
     computed = sum(pack(part, torch.device("cpu")).ids.numel() for part in passes)
     trained = sum(row.trained_tokens for row in rows)
     return float(
@@ -101,7 +102,8 @@ def main() -> None:
     for name, runs in results.items():
         spread, peak = f"{min(runs)[0]:.0f}-{max(runs)[0]:.0f}", max(memory for _, memory in runs) / 1e9
         print(f"| {name} | {speeds[name]:.0f} ({spread}) | {speeds['strop'] / speeds[name]:.2f}x | {peak:.2f} GB |")
-    reached, peak = matrix_flops(source.config, rows) * speeds["strop"] / options.trained_tokens, matrix_peak(compute)
+    flops = matrix_flops(source.config, rows, batch_tokens(SftSettings(), compute))
+    reached, peak = flops * speeds["strop"] / options.trained_tokens, matrix_peak(compute)
     print(f"sft reaches {reached / 1e9:.0f} GFLOP/s, {reached / peak:.0%} of this machine's {peak / 1e9:.0f}")
 
 

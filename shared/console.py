@@ -31,6 +31,15 @@ def highlight(spans: Sequence[tuple[str, bool]]) -> None:
     _console.print(Text.assemble(*((_printable(text), "green" if lit else "dim") for text, lit in spans)), end="\n\n")
 
 
+def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Never wrapped or cut, so that it reads the same in a log."""
+    lines = [[_printable(cell) for cell in row] for row in (columns, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    say(title, "bold")
+    for line in lines:
+        _console.print("  " + "  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+
+
 def warn(message: str) -> None:
     say(f"warning: {message}", "yellow")
 

@@ -7,11 +7,9 @@ import sys
 from collections.abc import Sequence
 
 from shared import console, signals
-from shared.errors import EXIT_OUTSIDE, JobError
+from shared.errors import EXIT_OUTSIDE, JobError, is_out_of_memory
 from shared.flags import parse_settings
 from shared.settings import JobSettings
-
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "Cannot allocate memory")
 
 
 def run_job(job: str, kind: type[JobSettings], module: str, argv: Sequence[str] | None = None) -> int:
@@ -29,7 +27,7 @@ def run_job(job: str, kind: type[JobSettings], module: str, argv: Sequence[str] 
         (console.error if error.exit_code else console.say)(str(error))
         return error.exit_code
     except (OSError, MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY):
+        if is_out_of_memory(error):
             console.error("Out of memory. Use smaller batches or shorter rows; --dry-run estimates the need.")
         elif isinstance(error, OSError):
             mend = "Free some disk space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"

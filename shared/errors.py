@@ -32,3 +32,9 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing when no name is close."""
     match = nearest(name, known)
     return f" Did you mean {match}?" if match else ""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """A failed allocation on the CPU is a plain RuntimeError."""
+    signs = ("out of memory", "can't allocate memory", "Cannot allocate memory")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

@@ -41,7 +41,8 @@ def _build_parser(job: str, kind: type[JobSettings], recipes: Path) -> _Parser:
         group = common if name in JobSettings.model_fields else own
         text = (field.description or "").replace("%", "%%")
         if field.default not in (None, {}) and field.default is not False:
-            text += f" Default: {field.default}."
+            default = ",".join(map(str, field.default)) if isinstance(field.default, list) else field.default
+            text += f" Default: {default}."
         if bool in (field.annotation, *get_args(field.annotation)):
             # The optional value is for Make, which turns SMOKE=1 into --smoke=1.
             group.add_argument(flag(name), nargs="?", const=True, metavar="BOOL", help=text)

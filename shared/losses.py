@@ -87,7 +87,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if with_gradient:
                 ctx.hidden_gradient[part] = logits @ weight
             if ctx.head_gradient is not None:
-                ctx.head_gradient += logits.T @ hidden[part]
+                for words in logit_chunks(len(head), head.T, inner):
+                    ctx.head_gradient[words] += logits[:, words].T @ hidden[part]
         return total
 
     @staticmethod

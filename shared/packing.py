@@ -22,6 +22,7 @@ ATTENTION = "strop_packed"
 # Rows go through attention together while the shortest has this share of the longest's length.
 # On a GPU, few calls matter more than a little padding inside them.
 _ALIKE = {"cpu": 0.9, "cuda": 0.5}
+_SHORT_ROW = 1024
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,15 @@ def split_rows(rows: list[Example], multiple: int, budget: int, share: bool = Tr
     return batches + [[] for _ in range(count - len(batches))]
 
 
+def one_by_one(rows: list[Example], multiple: int) -> list[list[Example]]:
+    return [[row] for row in sorted(rows, key=lambda row: len(row.ids))] + [[] for _ in range(-len(rows) % multiple)]
+
+
 def pack(rows: list[Example], device: torch.device, share: bool = True) -> Packed:
     """Without rows, a batch that scores nothing: ranks must all take the same number of passes."""
     rows = rows or [Example([0, 0], [False, False])]
-    ids, positions, scored, targets, places = [], [], [], [], []
+    ids, positions, scored, targets = [], [], [], []
+    places: list[Any] = []  # of each row's tokens in the batch
     size = 0
     for index, row in enumerate(rows):
         common, length = _common(rows[index - 1], row) if index and share else 0, len(row.ids) - 1
@@ -95,6 +101,15 @@ def pack(rows: list[Example], device: torch.device, share: bool = True) -> Packe
     return Packed(*flat, tensor(scored), tensor(targets), groups, tensor(spread), tensor([gather]))
 
 
+def _by_products(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Causal attention as plain products. For short rows on a CPU in bf16, twice as fast as the fused kernel."""
+    _, heads, length, width = query.shape
+    group = heads // key.shape[1]
+    mask = query.new_full((length, length), -torch.inf).triu_(1).repeat(group, 1)
+    scores = torch.baddbmm(mask, query.reshape(-1, group * length, width), key.flatten(0, 1).mT, alpha=scale)
+    return (scores.softmax(-1) @ value.flatten(0, 1)).view(query.shape)
+
+
 def _attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -103,7 +118,7 @@ def _attend(
     attention_mask: None,
     *,
     packed: Packed,
-    scaling: float | None = None,
+    scaling: float,
     dropout: float = 0.0,
     **_: Any,
 ) -> tuple[Tensor, None]:
@@ -114,9 +129,10 @@ def _attend(
     outputs = []
     for shape, *inputs in zip(packed.groups, *parts, strict=True):
         q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in inputs)
-        output = scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout, is_causal=True, scale=scaling, enable_gqa=True
-        )
+        if q.is_cpu and q.dtype == torch.bfloat16 and shape[1] <= _SHORT_ROW and not dropout:
+            output = _by_products(q, k, v, scaling)
+        else:
+            output = scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scaling, enable_gqa=True)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, packed.gather)[None], None
 

@@ -1,4 +1,4 @@
-"""Line plots that sit inside a report's page."""
+"""Plots that sit inside a report's page."""
 
 import base64
 import io
@@ -28,6 +28,32 @@ class Plot:
         axes.grid(alpha=0.25)
         if axes.lines:
             axes.legend(frameon=False)
-        image = io.BytesIO()
-        figure.savefig(image, format="svg", metadata={"Date": None})
-        return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+        return _data_uri(figure)
+
+
+@dataclass(frozen=True)
+class Map:
+    """Values from zero up on a grid, with one inner list for each column."""
+
+    title: str
+    x_label: str
+    y_label: str
+    columns: list[list[float]]
+
+    def data_uri(self) -> str:
+        figure = Figure(figsize=(5.6, 2.0), layout="constrained")
+        axes = figure.subplots()
+        cells = axes.imshow(
+            list(zip(*self.columns, strict=True)), cmap="Blues", vmin=0, aspect="auto", interpolation="none"
+        )
+        figure.colorbar(cells)
+        axes.set(xlabel=self.x_label, ylabel=self.y_label)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True))
+        return _data_uri(figure)
+
+
+def _data_uri(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -14,7 +14,7 @@ import jinja2
 from shared import console
 from shared.data.row import Tally
 from shared.files import write_json, write_text
-from shared.plots import Plot
+from shared.plots import Map, Plot
 
 REPORT_FORMAT = 1
 _PACKAGES = ("strop", "torch", "transformers", "llama-cpp-python")
@@ -46,7 +46,7 @@ class Report:
     metrics: dict[str, Any] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    plots: list[Plot] = field(default_factory=list)
+    plots: list[Plot | Map] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     headline: tuple[str, ...] = ()  # the metrics that the terminal shows
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shared.tiny import save_tiny_model
-from tests.helpers import MODELS, QUICK_QAT, QUICK_SFT, strop, token_rows, write_rows
+from tests.helpers import MODELS, QUICK_BENCH, QUICK_QAT, QUICK_SFT, strop, token_rows, write_rows
 
 
 @pytest.fixture(scope="session")
@@ -59,6 +59,11 @@ def qat(qat_settings, tmp_path):
 @pytest.fixture
 def sft(sft_settings, tmp_path):
     return runner("sft", sft_settings, tmp_path)
+
+
+@pytest.fixture
+def bench(tiny_model, tmp_path):
+    return runner("bench", QUICK_BENCH | {"model": tiny_model()}, tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -54,6 +54,19 @@ QUICK_QAT = {
     "samples": 0,
 }
 QUICK_SFT = {"device": "cpu", "dtype": "fp32", "max_steps": 4, "batch_size": 6, "lr": 1e-3, "samples": 0}
+QUICK_BENCH = {
+    "device": "cpu",
+    "dtype": "fp32",
+    "sinks": 2,
+    "window": 8,
+    "length": 96,
+    "random_plans": 1,
+    "prefix_lengths": 24,
+    "batch_sizes": 2,
+    "decode_steps": 3,
+    "warmup": 0,
+    "repeats": 2,
+}
 
 
 def write_rows(path, rows):
@@ -104,6 +117,10 @@ def signal_at(monkeypatch, owner, name, call, number):
 
 def report_of(folder):
     return json.loads((folder / "report.json").read_text())
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def statuses(folder):

@@ -84,7 +84,7 @@ class QatSettings(JobSettings):
     block_lr: float = Field(3e-3, ge=0, le=1)
     """Learning rate of a layer's scales and norm gains, relative to their size."""
     steps: int = Field(6, ge=0, le=10**7)
-    """End-to-end steps after the layers are done."""
+    """End-to-end steps after the layers are done; 100 with --student."""
     lr: float = Field(1e-3, ge=0, le=1)
     """End-to-end learning rate of scales and norm gains, relative to their size."""
     end_to_end_code_lr: float = Field(0.0, ge=0, le=1)
@@ -97,7 +97,7 @@ class QatSettings(JobSettings):
     eval_rows: int = Field(32, ge=1)
     """Held-out rows that give the reported figures."""
     validation_rows: int = Field(8, ge=1)
-    """Rows that decide which state is kept. They are neither trained on nor reported."""
+    """Rows that decide which state is kept. They are neither trained on nor reported; 24 with --student."""
     other_data: str | None = Field(None, min_length=1)
     """Data from another domain, whose KL is reported too. Default: built-in prose."""
     other_rows: int = Field(4, ge=0)
@@ -108,6 +108,12 @@ class QatSettings(JobSettings):
     """The length of those answers."""
     max_kl: float | None = Field(None, ge=0)
     """Fail, and publish no file, if the held-out KL ends above this."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _longer_for_a_student(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """What a trained student has left to gain is small, so it takes more rows to find and to confirm."""
+        return {"steps": 100, "validation_rows": 24} | given if given.get("student") else given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -74,7 +74,8 @@ def read_data(settings: SftSettings, tokenizer: Any, config: Any, scratch: Path)
     if settings.eval_data:
         stores["--eval-data"], wanted = RowStore(find_source(settings.eval_data), settings.columns), settings.eval_rows
         store.exclude(stores["--eval-data"])
-    held_store, first = stores.get("--eval-data", store), []
+    held_store = stores.get("--eval-data", store)
+    first: list[tuple[Row, list[Example]]] = []
 
     def by_question() -> Iterator[list[Example]]:
         while rows := held_store.take_question():

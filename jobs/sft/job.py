@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from jobs.sft.examples import Data, read_data
-from jobs.sft.model import Start, load_model, untrained_tokens
+from jobs.sft.model import Start, untrained_tokens
 from jobs.sft.preview import length_metrics, preview
 from jobs.sft.results import judge, training_report
 from jobs.sft.settings import ADAPTER, MODEL, SftSettings
@@ -21,6 +21,7 @@ from shared.device import Compute, choose_compute
 from shared.errors import InputError
 from shared.files import sha256
 from shared.models import ModelSource, model_for
+from shared.networks import load_model
 from shared.report import Report
 from shared.run import Run, finish_dry_run, open_run
 from shared.training.checkpoints import Progress, best_weights, discard_tensors, read_progress

@@ -6,36 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors import SafetensorError
 from torch import Tensor
 
 from jobs.sft.settings import ADAPTER, MODEL, SftSettings
-from shared.errors import InputError, OutsideError
+from shared.errors import OutsideError
 from shared.files import remove
+from shared.networks import load_model, save_model
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _UNTRAINED_NORM, _UNTRAINED_LIKENESS = 0.1, 0.99
-
-
-def load_model(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            trust_remote_code=trust_remote_code,
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **options,
-        )
-    except (ValueError, SafetensorError) as error:
-        raise InputError(f"{folder} does not load as a causal language model: {error!s:.300}") from error
-    # transformers fills such a tensor with random numbers, and only warns.
-    if faulty := [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]:
-        raise InputError(f"{folder} lacks {min(faulty)} in the shape that its config.json asks for. Copy it again.")
-    return model
 
 
 @torch.no_grad()
@@ -107,22 +87,18 @@ class Start:
         for name, weight in weights:
             model.get_parameter(name.removeprefix("model.")).data = weight if adapter else weight.to(dtype)
         outputs = {name: folder / f"candidate-{name}" for name in ([MODEL, ADAPTER] if adapter else [MODEL])}
-        for path in outputs.values():
-            remove(path)
-        try:
-            if adapter:
-                adapter.peft_config["default"].base_model_name_or_path = base_name
+        self._set_stops(model, tokenizer)
+        if adapter:
+            remove(outputs[ADAPTER])
+            adapter.peft_config["default"].base_model_name_or_path = base_name
+            try:
                 adapter.save_pretrained(outputs[ADAPTER], save_embedding_layers=False)
-                model = adapter.merge_and_unload().to(dtype)
-            self._set_stops(model, tokenizer)
-            # Saving refuses settings that loading accepts, such as a temperature without do_sample.
-            generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
-            model.save_pretrained(outputs[MODEL])
-            generation.to_json_file(outputs[MODEL] / "generation_config.json")
-        except SafetensorError as error:
-            raise OutsideError(f"Cannot write in {folder}: {error}. Free some disk space and run again.") from error
-        for path in outputs.values() if tokenizer is not None else ():
-            tokenizer.save_pretrained(path)
+            except SafetensorError as error:
+                raise OutsideError(f"Cannot write in {folder}: {error}. Free some disk space and run again.") from error
+            if tokenizer is not None:
+                tokenizer.save_pretrained(outputs[ADAPTER])
+            model = adapter.merge_and_unload().to(dtype)
+        save_model(model, tokenizer, outputs[MODEL])
         return outputs
 
     def _set_stops(self, model: Any, tokenizer: Any) -> None:

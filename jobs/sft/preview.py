@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from jobs.sft.examples import Data
 from jobs.sft.settings import SftSettings
@@ -15,6 +14,7 @@ from shared.data.example import Example
 from shared.device import LIBRARY_BYTES, Compute
 from shared.files import human_bytes
 from shared.losses import CROSS_ENTROPY_LOGITS
+from shared.networks import empty_model
 from shared.report import Report, Table
 
 _ROWS = 3
@@ -53,8 +53,7 @@ def _spans(example: Example, tokenizer: Any) -> list[tuple[str, bool]]:
 
 def _memory(settings: SftSettings, data: Data, compute: Compute) -> int:
     config, item = data.encoder.config, compute.dtype.itemsize
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+    model = empty_model(config, settings.trust_remote_code)
     weights, head = model.num_parameters(), model.get_output_embeddings().weight.numel()
     linears = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
     edges = sum(module.in_features + module.out_features for module in linears)

@@ -9,13 +9,14 @@ import torch
 import transformers
 
 from jobs.sft.examples import Data, RowEncoder
-from jobs.sft.model import Start, load_model
+from jobs.sft.model import Start
 from jobs.sft.task import stock_loss
 from shared import console
 from shared.data.row import Tally
 from shared.device import Compute
 from shared.errors import InputError
 from shared.generation import generate
+from shared.networks import load_model
 from shared.plots import Plot
 from shared.report import Check, Report, Table
 from shared.run import Run
@@ -67,7 +68,6 @@ def judge(report: Report, start: Start, saved: Path, trained_loss: float, data: 
         "eval_loss_trained": trained_loss,
     }
     report.metrics |= {"samples": len(prompts), "stopped_before": before.stopped, "stopped_after": after.stopped}
-    report.plots[0].series["held out"].insert(0, (0, before.loss))
 
     limit = _RELOAD_TOLERANCE[after.exact] * max(1, trained_loss)
     missing = len(set(start.stop_ids) - set(after.stop_ids))

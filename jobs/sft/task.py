@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from jobs.sft.settings import SftSettings
-from shared.data.example import Example
 from shared.device import Compute
 from shared.losses import cross_entropy
-from shared.packing import ATTENTION, Packed, pack, split_rows
+from shared.packing import ATTENTION, Packed, one_by_one, pack, split_rows
 from shared.training.loop import Task
 
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+_BATCH_TOKENS = {"cpu": 576, "cuda": 8192}
 # In these, attention alone mixes tokens. A recurrence or a convolution would carry one row into the next.
 _ATTENTION_ONLY = ("llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
 # In these, the logits are the head's plain output: not scaled, capped or biased.
@@ -61,15 +60,15 @@ class AnswerLoss(nn.Module):
 def make_task(model: Any, settings: SftSettings, max_length: int, compute: Compute) -> Task:
     if packs := can_pack(model.config, max_length):
         model.set_attn_implementation(ATTENTION)
+        for block in model.model.layers:
+            # Autocast would make, and keep for the backward pass, one copy for each matrix that reads a norm.
+            for norm in (block.input_layernorm, block.post_attention_layernorm):
+                norm.register_forward_hook(lambda _, __, output: output.to(compute.dtype))
     if settings.recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
     # Under dropout, rows that begin alike no longer have the same states there.
     dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
     share = not dropout and not getattr(model.config, "attention_dropout", 0)
-    split = partial(split_rows, budget=batch_tokens(settings, compute), share=share) if packs else _one_by_one
+    split = partial(split_rows, budget=batch_tokens(settings, compute), share=share) if packs else one_by_one
     return Task(AnswerLoss(model, compute, packs), blocks, split, partial(pack, device=compute.device, share=share))
-
-
-def _one_by_one(rows: list[Example], multiple: int) -> list[list[Example]]:
-    return [[row] for row in sorted(rows, key=lambda row: len(row.ids))] + [[] for _ in range(-len(rows) % multiple)]

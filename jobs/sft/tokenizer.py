@@ -8,7 +8,7 @@ import jinja2
 import tokenizers
 import transformers
 
-from shared.data.decoding import open_text
+from shared.data.decoding import read_text
 from shared.data.template import ALPACA_TEMPLATE
 from shared.errors import InputError, did_you_mean
 from shared.models import ModelSource, check_tokenizer_fits
@@ -55,7 +55,7 @@ def _from_bare_files(files: list[Path], source: ModelSource) -> Any:
     """Such files do not say which token ends a text, and no token may be added: it would lie past the embedding."""
     whole = next((file for file in files if len(files) == 1 or file.name == "tokenizer.json"), None)
     if whole:
-        backend = tokenizers.Tokenizer.from_str(_text_of(whole))
+        backend = tokenizers.Tokenizer.from_str(read_text(whole))
     else:
         pair = tokenizers.ByteLevelBPETokenizer(*map(str, files[:2]))
         backend = tokenizers.Tokenizer.from_str(pair.to_str())
@@ -70,14 +70,6 @@ def _from_bare_files(files: list[Path], source: ModelSource) -> Any:
     candidates = {"eos_token": ends, "bos_token": [getattr(own, "bos_token", None)]}
     roles = {role: next((each for each in tokens if each in vocabulary), None) for role, tokens in candidates.items()}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
-
-
-def _text_of(path: Path) -> str:
-    with open_text(path, compressed=False) as file:
-        text = file.read()
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save the file as UTF-8.")
-    return text
 
 
 def _tools_template(tokenizer: Any) -> str:
@@ -101,7 +93,7 @@ def set_template(tokenizer: Any, name: str, source: ModelSource) -> str:
     if not (path := Path(name).expanduser()).is_file():
         hint = did_you_mean(name, _NAMED)
         raise InputError(f"--template {name} is neither a file nor auto, chat, alpaca or tools.{hint}")
-    tokenizer.chat_template = _text_of(path)
+    tokenizer.chat_template = read_text(path)
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
     except (jinja2.TemplateError, TypeError, ValueError) as error:

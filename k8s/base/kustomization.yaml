@@ -7,6 +7,7 @@ resources:
   - storage.yaml
   - qat.yaml
   - sft.yaml
+  - bench.yaml
 patches:
   - path: every-job.yaml
     target: {kind: Job}

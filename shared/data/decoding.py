@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from shared.errors import InputError
 
 MAX_ROW_CHARACTERS = 2**24
+_MAX_WHOLE_CHARACTERS = 2**26
 TOO_LONG = f"a row is longer than {MAX_ROW_CHARACTERS:,} characters"
 
 
@@ -44,3 +45,16 @@ def read_lines(path: Path, text: TextIO) -> Iterator[str]:
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(f"{path}, line {number}: {TOO_LONG}. Split it.")
         yield line
+
+
+def read_text(path: Path) -> str:
+    """A small file whole: a template, a plan, earlier results."""
+    try:
+        with open_text(path, compressed=False) as file:
+            text = file.read(_MAX_WHOLE_CHARACTERS + 1)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Name a file that you can read.") from error
+    if len(text) > _MAX_WHOLE_CHARACTERS:
+        raise InputError(f"{path} has more than {_MAX_WHOLE_CHARACTERS:,} characters. Is it the right file?")
+    check_decoded(path, text, 1)
+    return text

@@ -98,15 +98,18 @@ class Checkpoints:
             path = _path(self.folder, kind, step, self.ranks.index, number)
             save_checkpoint(path, piece, last=number == len(pieces) - 1)
 
+    def _state(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = dict(self.parameters)
+        for name, parameter in self.parameters.items():
+            tensors |= {f"{name}/{key}": moment for key, moment in self.optimizer.state[parameter].items()}
+        return tensors
+
     def save_best(self, step: int) -> None:
         self._write("best", step, dict(self.parameters))
 
     def save(self, progress: Progress) -> None:
         if not progress.finished:
-            tensors: dict[str, Tensor] = dict(self.parameters)
-            for name, parameter in self.parameters.items():
-                tensors |= {f"{name}/{key}": moment for key, moment in self.optimizer.state[parameter].items()}
-            self._write("state", progress.step, tensors)
+            self._write("state", progress.step, self._state())
         self.ranks.any(True)  # every shard is on disk before progress.json names it
         if self.ranks.index == 0:
             write_json(self.folder / _PROGRESS, {"format": PROGRESS_FORMAT, "progress": asdict(progress)})
@@ -116,11 +119,5 @@ class Checkpoints:
     @torch.no_grad()
     def restore(self, step: int) -> None:
         tensors = _tensors(self.folder, "state", step, self.ranks.index if self.ranks.sharded else 0)
-        for name, parameter in self.parameters.items():
-            _local(parameter).copy_(tensors[name])
-            if f"{name}/step" in tensors:
-                state = self.optimizer.state[parameter]
-                state["step"] = tensors[f"{name}/step"].to(parameter.device, copy=True)
-                for key in ("exp_avg", "exp_avg_sq"):
-                    state[key] = torch.empty_like(parameter)
-                    _local(state[key]).copy_(tensors[f"{name}/{key}"])
+        for name, tensor in self._state().items():
+            _local(tensor).copy_(tensors[name])

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from shared import console, signals
 from shared.data.example import Example
+from shared.memory import keeping_freed_memory
 from shared.run import Run
 from shared.training.checkpoints import Checkpoints, Progress
 from shared.training.ranks import Ranks
@@ -41,6 +42,11 @@ class Trainer:
             for decays, decay in ((True, settings.weight_decay), (False, 0.0))
         ]
         self.optimizer = torch.optim.AdamW(groups, fused=True)
+        # Made now and kept, what lasts is not strewn among the activations, where it would fragment the memory.
+        for parameter in self.parameters.values():
+            parameter.grad, mean, square = (torch.zeros_like(parameter) for _ in range(3))
+            steps = torch.zeros((), device=parameter.device)
+            self.optimizer.state[parameter] = {"step": steps, "exp_avg": mean, "exp_avg_sq": square}
 
     def _own_passes(self, rows: list[Example]) -> list[list[Example]]:
         return self.task.split(rows, self.ranks.count)[self.ranks.index :: self.ranks.count]
@@ -64,7 +70,7 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=False)
         return torch.stack([loss, getattr(norm, "full_tensor", norm.detach)() / self.ranks.count])
 
     @torch.no_grad()
@@ -101,7 +107,7 @@ def train(trainer: Trainer, rows: Sequence[Example], held_out: Sequence[Example]
     total, interval = settings.total_steps(len(rows)), settings.eval_every or settings.steps_per_epoch(len(rows))
     steps, unread = range(progress.step + 1, total + 1), {}
     saved_at = clock = time.monotonic()
-    with signals.deferred() as received:
+    with signals.deferred() as received, keeping_freed_memory():
         for step in console.track(steps, "Training") if first else steps:
             torch.manual_seed((settings.seed * 1_000_003 + step) * ranks.count + ranks.index)  # for dropout
             batch = [rows[index] for index in rows_of_step(step, len(rows), settings)]

@@ -13,7 +13,7 @@ from shared.tiny import tiny_tokenizer
 from tests.integration.programs import run
 
 ENDS = {
-    "cohere2": "<|END_RESPONSE|><|END_OF_TURN_TOKEN|>",
+    "cohere2": "<|END_RESPONSE|>",
     "deepseek_r1_distill": "<\uff5cend▁of▁sentence\uff5c>",
     "gemma3": "<end_of_turn>",
     "gemma4": "<turn|>",

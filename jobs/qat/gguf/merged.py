@@ -20,7 +20,7 @@ def parts_of(name: str) -> list[str]:
 
 
 def split(tensors: dict[str, Packed], slots: dict[str, Slot]) -> dict[str, Packed]:
-    separate = {}
+    separate: dict[str, Packed] = {}
     for name, packed in tensors.items():
         first, *rest = parts_of(name)
         if rest and first in slots:

@@ -105,7 +105,8 @@ def read_rotation(file: Gguf) -> Rotation | None:
 
     def get(key: str, kind: type, default: Any = None, item: type | None = None) -> Any:
         found = file.get(PREFIX + key, default)
-        if type(found) is not kind or (item and any(type(entry) is not item for entry in found)):
+        entries = found if isinstance(found, list) else []
+        if type(found) is not kind or any(type(entry) is not item for entry in entries):
             refuse(f"{PREFIX}{key} is missing or has the wrong type")
         return found
 

@@ -21,6 +21,7 @@ from shared.losses import relative_distance
 from shared.storage import load_checkpoint, save_checkpoint
 
 _FISHER_DAMPING = 0.3  # it is measured on few tokens, so no direction is taken to be free
+_NOISE = 0.3  # a gain below this share of the loss, over the root of the validation tokens, may be luck
 
 
 def train_blocks(training: Training) -> None:
@@ -60,9 +61,11 @@ def _train_block(
 
     # A finished student's later layers have adapted to this one, so there only the whole model can judge a change.
     judge: Callable[[], float] = partial(loss.mean, training.validation)
+    margin = 0.0
     if training.plan.refines_only:
         judge = partial(training.objective.mean, training.validation, ours)
-    best = Best({slot.name: student.tensors[slot.name].data for slot in slots}, {"start": judge()})
+        margin = _NOISE / sum(len(batch.scored) for batch in training.validation) ** 0.5
+    best = Best({slot.name: student.tensors[slot.name].data for slot in slots}, {"start": judge()}, margin)
 
     start, latents = best.data, {slot.name: codecs.unpack(student.packed(slot.name)).codes for slot in matrices}
     for name in ["initialised"] if training.plan.fresh & start.keys() else ["adjusted", "initialised"]:

@@ -10,6 +10,7 @@ from jobs.sft.settings import SftSettings
 from jobs.sft.task import make_task
 from shared import losses, packing
 from shared.data.example import Example
+from shared.device import Compute
 from shared.tiny import save_tiny_model
 from shared.training.loop import Trainer
 from shared.training.ranks import Ranks
@@ -89,3 +90,13 @@ def test_passes_keep_the_budget_and_every_row(ranks, budget):
 def test_a_long_common_beginning_still_counts_against_the_budget(share, passes):
     rows = [Example.of([1] * 800, [number, 2]) for number in range(32)]
     assert len(packing.split_rows(rows, 1, 1600, share)) == passes
+
+
+def test_bf16_gradients_are_those_of_fp32_up_to_rounding(tiny_model):
+    settings, compute = SftSettings(), Compute(CPU.device, torch.bfloat16)
+    task = make_task(AutoModelForCausalLM.from_pretrained(tiny_model()), settings, 64, compute)
+    trainer, (loss, gradients) = Trainer(task, settings, Ranks(compute, "ddp")), stock_step(tiny_model(), examples())
+    assert trainer.accumulate(examples()).item() == pytest.approx(loss.item(), rel=1e-3)
+    assert all(
+        (each.grad - gradients[name]).norm() < 0.03 * each.grad.norm() for name, each in trainer.parameters.items()
+    )

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from jobs.sft.model import Start
 from shared.tiny import save_tiny_model
 from shared.training.loop import Trainer
-from tests.helpers import report_of, statuses, strop, write_rows
+from tests.helpers import lines_of, report_of, statuses, strop, write_rows
 
 SHORT_ANSWERS = [{"prompt": f"Is {number} a number?", "answer": "It is."} for number in range(40)]
 
@@ -95,7 +95,7 @@ def test_the_best_evaluation_is_what_gets_saved(sft, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": [3 + n], "answer": [100, 101, 102]} for n in range(12)])
     held_out = write_rows(tmp_path / "b.jsonl", [{"prompt": [50], "answer": [100, 101, 200]}])
     folder = sft(data=data, eval_data=held_out, max_steps=20, eval_every=1, lr=3e-4)
-    entries = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    entries = lines_of(folder / "metrics.jsonl")
     losses, metrics = [each["loss"] for each in entries if each["stage"] == "eval"], report_of(folder)["metrics"]
     assert len(losses) == 20 and min(losses) < losses[-1] - 0.01
     assert metrics["eval_loss_after"] == pytest.approx(min(losses), rel=1e-4)

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from shared.training import checkpoints
 from shared.training.loop import Trainer, rows_of_step
 from shared.training.settings import TrainingSettings
-from tests.helpers import report_of, signal_at, start_strop, wait_for
+from tests.helpers import lines_of, report_of, signal_at, start_strop, wait_for
 
 
 def logged(folder, stage="train"):
-    entries = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    entries = lines_of(folder / "metrics.jsonl")
     return [[entry["loss"], entry.get("gradient_norm", 0)] for entry in entries if entry["stage"] == stage]
 
 

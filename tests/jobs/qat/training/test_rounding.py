@@ -34,3 +34,4 @@ def test_the_best_state_ignores_worse_ones_and_nan():
     offers = {"a": 2.0, "b": 3.0, "c": float("nan"), "d": 1.0, "e": 1.0}
     assert [best.offer(name, loss, {name: torch.ones(1)}) for name, loss in offers.items()] == [1, 0, 0, 1, 0]
     assert list(best.data) == ["d"]
+    assert [Best({}, {"start": 1.0}, margin=0.1).offer("a", loss, {}) for loss in (0.95, 0.85)] == [False, True]

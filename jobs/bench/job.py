@@ -1,0 +1,151 @@
+"""Plan a split KV cache, prove it correct, and only then measure its quality and its speed."""
+
+from pathlib import Path
+
+import torch
+
+from jobs.bench import results
+from jobs.bench.baseline import read_baseline
+from jobs.bench.gate import TOLERANCE, gate_length
+from jobs.bench.plan import Plan, Ranking, check_supported, head_dim, read_ranking
+from jobs.bench.settings import CSV, RESULTS, BenchSettings
+from jobs.bench.stages import Stages
+from jobs.bench.text import read_corpus, with_pass_keys
+from shared import console
+from shared.device import LIBRARY_BYTES, Compute, choose_compute
+from shared.errors import InputError
+from shared.files import human_bytes, sha256
+from shared.models import ModelSource, model_for
+from shared.networks import empty_model
+from shared.plots import Plot
+from shared.report import Check, Report
+from shared.run import finish_dry_run, open_run
+
+_SHARE, _SINKS, _WINDOW, _LENGTH = 0.25, 4, 256, 2048
+
+
+def run(settings: BenchSettings) -> int:
+    compute = choose_compute(settings.device, settings.dtype)
+    with model_for(settings) as source:
+        return _bench(settings, source, compute)
+
+
+def _bench(settings: BenchSettings, source: ModelSource, compute: Compute) -> int:
+    # Whatever can be refused is refused before the run folder is touched.
+    check_supported(source.config)
+    given = read_ranking(settings.plan, source.config) if settings.plan else None
+    baseline = read_baseline(settings.baseline) if settings.baseline else None
+    shares, sinks, window = _sizes(settings, given)
+    length, longest = _lengths(settings, source, sinks, window)
+    text = read_corpus(settings, source, length, longest)
+    shortest = text.held_out[: min(length, settings.train_length or length)]
+    with_pass_keys(shortest, source, sinks, window, "")  # refuses a length with no room for keys
+    report = Report()
+    report.add_rows(text.tallies)
+    for name, tally in text.tallies.items():
+        tally.warn(name)
+    files = [*(given.files if given else []), *([baseline.path] if baseline else [])]
+    inputs = text.fingerprint | {str(file): sha256(file) for file in files}
+    console.say(f"{', '.join(shares)} of {source.name} with {sinks} sinks and a window of {window}, on {compute}")
+    if not settings.dry_run or source.has_weights_to_check():
+        source.weight_files()
+    if settings.dry_run:
+        _forecast(report, settings, source, compute)
+        return finish_dry_run("bench", settings, inputs, str(compute), report)
+
+    names = [RESULTS, CSV, *(output for name in shares for output in (f"plan-{name}.json", f"model-{name}"))]
+    with open_run("bench", settings, source.fingerprint() | inputs, str(compute), names) as run:
+        stages = Stages(settings, source, text, length, compute, run)
+        scores = given.scores if given else stages.scores(sinks, window)
+        plans = {name: Plan.from_scores(scores, share, sinks, window) for name, share in shares.items()}
+        results.add_plans(report, plans, scores.tolist())
+        outputs = {f"plan-{name}.json": run.checkpoint / f"plan-{name}.json" for name in plans}
+        for name, plan in plans.items():
+            plan.write(outputs[f"plan-{name}.json"], shares[name])
+        plans = {"dense": next(iter(plans.values())).dense(), **plans}
+
+        figures = {name: _gated(report, stages, name, plan) for name, plan in plans.items()}
+        if report.passed and compute.dtype != torch.float32:
+            figures |= {
+                f"{name}-bf16": stages.gate(f"{name}-bf16", plan, compute.dtype) for name, plan in plans.items()
+            }
+        healable = [name for name, plan in plans.items() if settings.heal_steps and not plan.is_global.all()]
+        healed = {name: stages.heal(name, plans[name], shares[name]) for name in healable if report.passed}
+        for name, folder in healed.items():
+            outputs[f"model-{name}"] = folder
+            figures[f"{name}-healed"] = _gated(report, stages, f"{name}-healed", plans[name], folder)
+        results.add_gate(report, figures)
+        if not report.passed:
+            return run.finish(report, outputs)
+
+        _judge_quality(report, stages, plans, healed)
+        timed = stages.sweep(plans)
+        results.add_timing(report, timed)
+        if baseline:
+            results.add_regressions(report, timed, baseline, settings.fail_on_regression)
+        return run.finish(report, outputs | results.write_results(timed, run.checkpoint))
+
+
+def _sizes(settings: BenchSettings, given: Ranking | None) -> tuple[dict[str, float], int, int]:
+    """The share of global heads by the plan's name, the sinks and the window."""
+    if given and given.share is not None and settings.global_heads:
+        raise InputError(f"--plan {settings.plan} fixes which heads are global. Leave out --global-heads.")
+    shares = settings.global_heads or [_SHARE if not given or given.share is None else given.share]
+    sinks = settings.sinks if settings.sinks is not None else given.sinks if given else _SINKS
+    window = settings.window or (given.window if given else _WINDOW)
+    return {f"q{100 * share:.4g}": share for share in shares}, sinks, window
+
+
+def _lengths(settings: BenchSettings, source: ModelSource, sinks: int, window: int) -> tuple[int, int]:
+    """Of a row for quality, and of the longest row of all."""
+    context = source.config.max_position_embeddings
+    length = settings.length or min(_LENGTH, context)
+    needs = {
+        "--prefix-lengths and --decode-steps": max(settings.prefix_lengths) + settings.decode_steps,
+        "--length": length,
+        "--train-length": settings.train_length or length,
+        "--sinks and --window, which are checked over two windows": gate_length(sinks, window),
+    }
+    for flags, tokens in needs.items():
+        if tokens > context:
+            raise InputError(f"This run needs {tokens} tokens, and the model's context is {context}. Lower {flags}.")
+    return length, max(needs.values())
+
+
+def _gated(report: Report, stages: Stages, name: str, plan: Plan, folder: Path | None = None) -> dict[str, float]:
+    figures = stages.gate(name, plan, torch.float32, folder)
+    against = "stock transformers" if plan.is_global.all() else "an uncached pass with an explicit mask"
+    detail = f"largest difference of a cached logit from {against}, in fp32"
+    report.checks.append(Check.at_most(f"gate_{name}", figures["max_logit_difference"], TOLERANCE, detail))
+    return figures
+
+
+def _judge_quality(report: Report, stages: Stages, plans: dict[str, Plan], healed: dict[str, Path]) -> None:
+    settings = stages.settings
+    variants: dict[str, tuple[Plan, Path | None]] = {name: (plan, None) for name, plan in plans.items()}
+    for name, plan in plans.items():
+        for draw in range(settings.random_plans if plan.is_global.any() and not plan.is_global.all() else 0):
+            variants[f"{name}-random{draw + 1}"] = plan.shuffled(settings.seed + draw), None
+    quality = stages.quality(variants | {f"{name}-healed": (plans[name], folder) for name, folder in healed.items()})
+    results.add_quality(report, quality)
+    for name in healed:
+        before, after = (quality[variant]["kl_from_dense"] for variant in (name, f"{name}-healed"))
+        report.checks.append(Check.at_most(f"healed_{name}", after, before, "held-out KL from dense, against unhealed"))
+        log = stages.distiller.sub_run(f"heal-{name}")
+        curves = {"training": log.curve("train", "loss"), "validation": log.curve("eval", "loss")}
+        report.plots.append(Plot(f"Healing {name}", "step", "KL from dense", curves))
+
+
+def _forecast(report: Report, settings: BenchSettings, source: ModelSource, compute: Compute) -> None:
+    config, item, batch = source.config, compute.dtype.itemsize, max(settings.batch_sizes)
+    weights, prefix = empty_model(config, settings.trust_remote_code).num_parameters(), max(settings.prefix_lengths)
+    heads = config.num_hidden_layers * config.num_key_value_heads
+    cache = 2 * batch * heads * (prefix + settings.decode_steps) * head_dim(config) * item
+    width = 3 * config.intermediate_size + 6 * config.hidden_size
+    timing = item * (weights + batch * min(prefix, settings.prefill_chunk or prefix) * width) + cache
+    memory = int(LIBRARY_BYTES[compute.device.type] + max(4 * weights, timing))  # the gate runs in fp32
+    report.metrics |= {"memory_bytes": memory, "dense_kv_bytes": cache}
+    report.notes.append(
+        f"Would time {len(settings.prefix_lengths) * len(settings.batch_sizes)} cells. The largest has a dense "
+        f"cache of {human_bytes(cache)}, and the run needs about {human_bytes(memory)}, training aside."
+    )

@@ -1,0 +1,149 @@
+"""Which KV heads keep the whole context, and the files that say so."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, Field, ValidationError
+from torch import Tensor
+
+from shared.data.decoding import read_text
+from shared.errors import InputError
+from shared.files import write_json
+
+_ARCHITECTURES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
+_PATTERN = "full_attention_heads.tsv"
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A local head's query i sees key j when j <= i, and j < sinks or i - j < window."""
+
+    is_global: Tensor  # [layers, KV heads]
+    sinks: int
+    window: int
+
+    @classmethod
+    def from_scores(cls, scores: Tensor, share: float, sinks: int, window: int) -> "Plan":
+        """The best heads of the whole model stay global. Ties go to the earlier head."""
+        local = math.floor(round((1 - share) * scores.numel(), 6) + 0.5)
+        rank = scores.flatten().argsort(descending=True, stable=True).argsort()
+        return cls(rank.view_as(scores) < scores.numel() - local, sinks, window)
+
+    def dense(self) -> "Plan":
+        return Plan(torch.ones_like(self.is_global), self.sinks, self.window)
+
+    def shuffled(self, seed: int) -> "Plan":
+        order = torch.randperm(self.is_global.numel(), generator=torch.Generator().manual_seed(seed))
+        return Plan(self.is_global.flatten()[order].view_as(self.is_global), self.sinks, self.window)
+
+    def kv_bytes(self, batch: int, capacity: int, head_dim: int, dtype: torch.dtype) -> int:
+        slots = int(self.is_global.sum()) * capacity + int((~self.is_global).sum()) * (self.sinks + self.window)
+        return 2 * batch * head_dim * dtype.itemsize * slots
+
+    def write(self, path: Path, share: float) -> None:
+        heads = [row.nonzero()[:, 0].tolist() for row in self.is_global]
+        sizes = {"share": share, "sinks": self.sinks, "window": self.window, "kv_heads": self.is_global.shape[1]}
+        write_json(path, {"format": 1, **sizes, "global_heads": heads})
+
+
+class _PlanFile(BaseModel):
+    format: Literal[1]
+    share: float | None = Field(None, ge=0, le=1)
+    sinks: int = Field(ge=0)
+    window: int = Field(ge=1)
+    kv_heads: int
+    global_heads: list[list[Annotated[int, Field(ge=0)]]]
+
+
+class _PatternConfig(BaseModel):
+    sink_size: int = Field(ge=0)
+    recent_size: int = Field(ge=1)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """What `--plan` gives. A plan file also fixes the share."""
+
+    scores: Tensor
+    sinks: int
+    window: int
+    share: float | None
+    files: list[Path]
+
+
+def head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def check_supported(config: Any) -> None:
+    """Each of these would pass a check of the cache against itself, and still be another model."""
+    kinds, window = set(getattr(config, "layer_types", None) or ()), getattr(config, "sliding_window", None)
+    unsupported = {
+        "recurrent layers": bool(kinds - {"full_attention", "sliding_attention"}),
+        "soft-capped attention": bool(getattr(config, "attn_logit_softcapping", None)),
+        "a native sliding window": bool(
+            window and window < config.max_position_embeddings and kinds != {"full_attention"}
+        ),
+        f"the architecture {config.model_type}": config.model_type not in _ARCHITECTURES,
+    }
+    if found := [feature for feature, used in unsupported.items() if used]:
+        raise InputError(
+            f"--model has {' and '.join(found)}, which the split cache does not implement. "
+            f"Choose a model with full attention: {', '.join(_ARCHITECTURES)}."
+        )
+
+
+def read_ranking(name: str | Path, config: Any) -> Ranking:
+    path, shape = Path(name).expanduser().resolve(), (config.num_hidden_layers, config.num_key_value_heads)
+    folder = path.parent if path.name == _PATTERN else path
+    if (folder / _PATTERN).is_file():
+        sizes = _parse(_PatternConfig, folder / "config.json")
+        rows = _pattern_rows(folder / _PATTERN)
+        _check_shape(name, {(len(rows), len(row)) for row in rows or [[]]}, shape)
+        files = [folder / _PATTERN, folder / "config.json"]
+        return Ranking(torch.tensor(rows).clamp(0, 1), sizes.sink_size, sizes.recent_size, None, files)
+    stored = _parse(_PlanFile, path := path / "plan.json" if path.is_dir() else path)
+    _check_shape(name, {(len(stored.global_heads), stored.kv_heads)}, shape)
+    if max(head for heads in [[0], *stored.global_heads] for head in heads) >= shape[1]:
+        raise InputError(f"{path} names a head beyond {shape[1] - 1}. Heads count from 0 within their layer.")
+    flags = torch.tensor([[float(head in heads) for head in range(shape[1])] for heads in stored.global_heads])
+    # The stored share gives the plan its name, unless heads were added or removed since.
+    share, count = stored.share, int(flags.sum())
+    if share is None or int(Plan.from_scores(flags, share, 0, 1).is_global.sum()) != count:
+        share = count / flags.numel()
+    return Ranking(flags, stored.sinks, stored.window, share, [path])
+
+
+def _parse(kind: Any, path: Path) -> Any:
+    try:
+        return kind.model_validate(json.loads(read_text(path)))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"])) or "the file"
+        raise InputError(f"{path}: {where}: {problem['msg']}. Mend it, or write the plan again.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}. Name a plan file or a DuoAttention folder.") from error
+
+
+def _pattern_rows(path: Path) -> list[list[float]]:
+    rows = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        try:
+            rows.append([float(cell.strip('"')) for cell in line.split()])
+            if not all(map(math.isfinite, rows[-1])):
+                raise ValueError("a score is not finite")
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: {error}. Give one number a KV head, between tabs.") from error
+    return [row for row in rows if row]
+
+
+def _check_shape(name: str | Path, found: set[tuple[int, int]], wanted: tuple[int, int]) -> None:
+    for layers, heads in found - {wanted}:
+        raise InputError(
+            f"The plan {name} has {layers} layers of {heads} KV heads, and the model has {wanted[0]} of {wanted[1]}. "
+            "Use a plan that was made for this model."
+        )

@@ -1,0 +1,81 @@
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from shared.settings import AnyCase, JobSettings
+
+RESULTS, CSV = "results.jsonl", "results.csv"
+
+
+def _items(value: Any) -> Any:
+    return [item.strip() for item in value.strip(" []").split(",") if item.strip()] if isinstance(value, str) else value
+
+
+_LIST = BeforeValidator(_items), AfterValidator(lambda items: items and sorted(set(items)))
+Counts = Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1), *_LIST]
+Shares = Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1), *_LIST]
+
+
+class BenchSettings(JobSettings):
+    """Plan a split KV cache, check it, and measure its quality and speed against dense attention."""
+
+    SMOKE = {
+        "sinks": 2,
+        "window": 16,
+        "length": 128,
+        "quality_rows": 2,
+        "random_plans": 2,
+        "heal_steps": 30,
+        "heal_lr": 3e-3,
+        "prefix_lengths": [32, 96],
+        "decode_steps": 4,
+        "repeats": 2,
+    }
+
+    global_heads: Shares | None = None
+    """The share of KV heads that keep the whole context, or several: 0.25,0.5. Default: 0.25."""
+    sinks: int | None = Field(None, ge=0)
+    """The first tokens, which the other heads always see. Default: the --plan's, else 4."""
+    window: int | None = Field(None, ge=1)
+    """The recent tokens that they see, the current one included. Default: the --plan's, else 256."""
+    plan: str | None = Field(None, min_length=1)
+    """A plan from an earlier run, or a DuoAttention pattern folder, in place of scoring the heads."""
+    scoring: Annotated[Literal["probe", "gates"], AnyCase] = "probe"
+    """Rank heads by a copy probe, in seconds, or by gates learnt against the dense model."""
+    gate_steps: int = Field(60, ge=1)
+    """Training steps of those gates, one row each."""
+    length: int | None = Field(None, ge=32)
+    """Tokens in a row for the probe and for quality. Default: the model's context, up to 2048."""
+    train_length: int | None = Field(None, ge=32)
+    """Tokens in a row for gates and healing. Default: --length."""
+    heal_steps: int = Field(0, ge=0)
+    """Steps that train an attention adapter for each plan, one row each."""
+    heal_rank: int = Field(16, ge=1, le=1024)
+    """The rank of that adapter."""
+    heal_lr: float = Field(1e-3, gt=0, le=1)
+    """Its peak learning rate."""
+    recompute: bool = False
+    """Activation checkpointing while gates or adapters train."""
+    quality_rows: int = Field(2, ge=1)
+    """Held-out rows for perplexity; each is used again with pass keys."""
+    random_plans: int = Field(3, ge=0, le=100)
+    """Random plans of the same size to compare each plan's quality with."""
+
+    prefix_lengths: Counts = [512, 2048]
+    """Tokens in the cache before decoding starts."""
+    batch_sizes: Counts = [1, 2]
+    """Rows at once."""
+    decode_steps: int = Field(16, ge=2)
+    """Cached steps after the prefix. The first is reported by itself."""
+    warmup: int = Field(1, ge=0)
+    """Untimed runs of each contestant in each cell."""
+    repeats: int = Field(3, ge=1)
+    """Timed runs."""
+    prefill_chunk: int | None = Field(None, ge=2)
+    """Prefill this many tokens at a time, which saves memory. Default: the whole prefix."""
+    graphs: bool = True
+    """On a GPU, capture the decode step of dense and of the plans as a graph."""
+    baseline: str | None = Field(None, min_length=1)
+    """An earlier bench run's folder. Cells that are slower beyond noise are flagged."""
+    fail_on_regression: bool = False
+    """Make such a cell a failed check."""

@@ -1,0 +1,87 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from jobs.bench import attention, gate
+from jobs.bench.cache import SplitDecoder
+from jobs.bench.plan import Plan
+from shared.networks import load_model
+from shared.tiny import save_tiny_model
+
+MIXED = torch.tensor([[False, True], [False, False], [True, True]])
+CONFIGS = {"llama": {}, "mistral": {"sliding_window": None}, "qwen2": {}, "qwen3": {}, "phi3": {"pad_token_id": None}}
+
+
+def random_ids(length):
+    return torch.randint(512, (2, length), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return load_model(save_tiny_model(tmp_path_factory.mktemp("three"), num_hidden_layers=3), False)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_architecture_passes_the_gate(tmp_path, name):
+    model = load_model(save_tiny_model(tmp_path, name, num_hidden_layers=3, **CONFIGS[name]), False)
+    plan, ids = Plan(MIXED, 2, 8), random_ids(gate.gate_length(2, 8))
+    for each in (plan, plan.dense()):
+        figures = gate.compare(model, each, ids, graph=False)
+        assert figures["max_logit_difference"] < 1e-4 and figures["top_token_agreement"] == 1
+    assert (gate.masked_logits(model, plan, ids) - gate.masked_logits(model, plan.dense(), ids)).abs().max() > 0.1
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    st.integers(0, 5), st.integers(1, 140), st.lists(st.integers(0, 3) | st.integers(1, 150), min_size=1, max_size=6)
+)
+@torch.no_grad()
+def test_any_mix_of_chunks_and_steps_gives_the_masked_logits(model, sinks, window, sizes):
+    """A size of 0 stands for a decode step."""
+    plan, ids = Plan(MIXED, sinks, window), random_ids(sum(size or 1 for size in sizes))
+    wanted = gate.masked_logits(model, plan, ids)
+    attention.use_split_attention(model)
+    decoder = SplitDecoder(model, plan, 2, ids.shape[1])
+    for size in sizes:
+        logits = (decoder.prefill if size else decoder.step)(ids[:, decoder.seen :][:, : size or 1])
+        torch.testing.assert_close(logits, wanted[:, decoder.seen - 1], atol=1e-4, rtol=0)
+    whole = model.lm_head(attention.final_states(model, ids, attention.uncached(plan, ids.device)))
+    torch.testing.assert_close(whole, wanted, atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="larger capacity"):
+        decoder.step(ids[:, :1])
+
+
+def test_the_memory_is_really_freed(model):
+    assert SplitDecoder(model, Plan(MIXED, 4, 16), 5, 1000).kv_bytes() == 2 * 5 * 64 * 4 * (3 * 1000 + 3 * 20)
+
+
+def test_the_formula_gives_the_known_sizes_of_smollm2():
+    plans = [Plan.from_scores(torch.rand(30, 3), share, 4, 256) for share in (1, 0.75, 0.5, 0.25, 0)]
+    sizes = [plan.kv_bytes(1, 4128, 64, torch.float32) for plan in plans]
+    assert sizes == [190218240, 144668672, 101099520, 55549952, 11980800]
+
+
+def test_local_prefill_grows_in_proportion_to_the_length():
+    def operations(length):
+        query, key = torch.zeros(1, 1, 2, length, 8, device="meta"), torch.zeros(1, 1, length, 8, device="meta")
+        with FlopCounterMode(display=False) as counter:
+            attention.local(query, key, key, 1.0, 4, 256)
+        return counter.get_total_flops()
+
+    assert operations(8192) == 8 * operations(1024) > 0
+
+
+@torch.no_grad()
+def test_the_step_compiles_whole_and_only_once(model):
+    plan, ids, graphs = Plan(MIXED, 2, 4), random_ids(12), []
+    wanted = gate.masked_logits(model, plan, ids)
+    attention.use_split_attention(model)
+    decoder = SplitDecoder(model, plan, 2, 12)
+    decoder.static_step = torch.compile(
+        decoder.static_step, fullgraph=True, backend=lambda graph, _: graphs.append(1) or graph
+    )
+    logits = torch.stack([decoder.step(tokens) for tokens in ids.T], 1)
+    torch.testing.assert_close(logits, wanted, atol=1e-4, rtol=0)
+    assert len(graphs) == 1
