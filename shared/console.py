@@ -18,7 +18,9 @@ Item = TypeVar("Item")
 
 
 def _printable(message: str) -> str:
-    return message.translate(_CONTROL_CHARACTERS).encode(errors="backslashreplace").decode()
+    return (
+        message.translate(_CONTROL_CHARACTERS).encode(_console.encoding, "backslashreplace").decode(_console.encoding)
+    )
 
 
 def say(message: str, style: str | None = None) -> None:

@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 from jobs.bench.plan import Plan
 
 _NAME = "strop_split"
-_BLOCK = 128  # local queries that share one span of keys
+_BLOCK = 64  # local queries that share one span of keys
 # (layer, queries as [batch, KV heads, group, tokens, width], keys, values, scale) -> outputs shaped like the queries
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 

@@ -68,14 +68,17 @@ def _table(path: Path, text: TextIO, columns: dict[str, str]) -> Iterator[Record
     if not any(line.strip() for line in top):
         return
     skipped, delimiter, header = _find_header(path, top, columns)
-    reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed by hand, as `a, b`
+    reader = csv.reader(
+        itertools.chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     start = skipped + 1
     try:
         for cells in reader:
             where, start = f"{path}, line {start}", skipped + reader.line_num + 1
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise InputError(f"{where} has more cells than the header. Put quotes around text with {delimiter!r}.")
-            if any(cell.strip() for cell in cells) and cells != header:
+            if any(cell.strip() for cell in cells) and cells not in (header, ["```"]):
                 yield Record(where, dict(zip(header, cells, strict=False)))
     except csv.Error as error:
         raise InputError(f'{path}, line {start}: {error}. Close each quote, and write one inside as "".') from error

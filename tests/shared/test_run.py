@@ -1,4 +1,5 @@
 import errno
+import subprocess
 import sys
 import types
 
@@ -11,7 +12,7 @@ from shared.report import Check, Report
 from shared.run import open_run
 from shared.run_folder import AlreadyFinishedError
 from shared.settings import JobSettings
-from tests.helpers import report_of
+from tests.helpers import ROOT, report_of
 
 
 def opened(out=None, inputs=None, **settings):
@@ -124,3 +125,9 @@ def test_overwrite_resumes_its_own_unfinished_run(tmp_path):
         (run.checkpoint / "state").touch()
     with opened(tmp_path, overwrite=True) as run:
         assert (run.checkpoint / "state").exists()
+
+
+def test_a_terminal_without_unicode_gets_escapes():
+    command = [sys.executable, "-c", "from shared import console; console.highlight([('\\u27e6a', True)])"]
+    output = subprocess.run(command, cwd=ROOT, env={"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
+    assert output.stdout.strip() == b"\\u27e6a"

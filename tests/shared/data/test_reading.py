@@ -39,6 +39,8 @@ def contents(rows):
         ("list.json", json.dumps([{"question": q, "answer": a} for q, a in PAIRS], indent=2).encode()),
         ("wrapped.json", json.dumps({"data": [{"prompt": q, "completion": a} for q, a in PAIRS]}).encode()),
         ("clean.csv", CSV.encode()),
+        ("fenced.csv", f"```csv\n{CSV}```\n".encode()),
+        ("spaced.csv", CSV.replace("t,a", "t, a").replace("?,", "?, ").replace('",0', '", 0').encode()),
         ("excel.csv", ("Export of May\n\n" + CSV + ",\n").replace("\n", "\r\n").encode("utf-8-sig")),
         ("semicolons.csv", CSV.replace("t,a", "t;a").replace("?,", "?;").replace('",0', '";0').encode()),
         ("tabs.tsv", CSV.replace("t,a", "t\ta").replace("?,", "?\t").replace('",0', '"\t0').encode("utf-16")),
