@@ -1,9 +1,12 @@
-"""Steering glibc's allocator, which holds the tensors of a CPU run. With another C library these do nothing."""
+"""The memory of a CPU run: how much there is, and steering glibc's allocator. Other C libraries are left alone."""
 
 import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
 
 _FAST_BINS, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = 1, -1, -3, -4
 
@@ -11,6 +14,15 @@ _FAST_BINS, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = 1, -1, -3, -4
 def _call(function: str, *arguments: int) -> None:
     with suppress(OSError, AttributeError):
         getattr(ctypes.CDLL(None), function)(*arguments)
+
+
+def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """Within a container's limit, if there is one."""
+    room = psutil.virtual_memory().available
+    with suppress(OSError, ValueError, KeyError):  # no limit reads "max"
+        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())["anon"]
+        room = min(room, int((cgroup / "memory.max").read_text()) - int(used))
+    return room
 
 
 def return_freed_memory() -> None:

@@ -55,11 +55,14 @@ class Run:
     def _tidy_log(self) -> None:
         write_text(self.folder / "metrics.jsonl", "".join(json.dumps(entry) + "\n" for entry in self.history()))
 
-    def finish(self, report: Report, outputs: dict[str, Path]) -> int:
-        """Give the outputs their final names if the checks passed, write the report, and return the exit code."""
+    def finish(self, report: Report, outputs: dict[str, Path], sound: Collection[str] = ()) -> int:
+        """Give the outputs their final names if the checks passed, write the report, and return the exit code.
+
+        `sound` names the outputs that no failed check concerns.
+        """
         published = {}
         for name, candidate in outputs.items():
-            if report.passed:
+            if report.passed or name in sound:
                 remove(self.folder / name)  # left by a run that was killed just here
                 published[name] = sha256(candidate.replace(self.folder / name))
             else:

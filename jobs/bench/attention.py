@@ -1,4 +1,4 @@
-"""Attention with global and local heads. Tensors are [batch, heads, tokens, width], and keys are never repeated."""
+"""Attention with global and local heads. Tensors are [batch, heads, tokens, width]; a group shares its keys."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -13,7 +13,6 @@ from transformers import AttentionInterface
 from jobs.bench.plan import Plan
 
 _NAME = "strop_split"
-_BLOCK = 64  # local queries that share one span of keys
 # (layer, queries as [batch, KV heads, group, tokens, width], keys, values, scale) -> outputs shaped like the queries
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
@@ -43,19 +42,30 @@ def causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """The queries are those of the last keys."""
     new, seen = query.shape[3], key.shape[2]
     mask: Any = None if new == seen else causal_lower_right(new, seen)
+    if query.is_cuda and query.dtype == torch.float32:
+        # No fused GPU kernel takes both fp32 and grouped heads, and the plain one holds all the scores.
+        heads = (
+            scaled_dot_product_attention(q, key, value, mask, 0, mask is None, scale=scale) for q in query.unbind(2)
+        )
+        return torch.stack(list(heads), 2)
     output = scaled_dot_product_attention(
         query.flatten(1, 2), key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
     )
     return output.unflatten(1, query.shape[1:3])
 
 
+def _block(window: int) -> int:
+    """Local queries that share one span of keys. Fewer waste less attention, and more copy the keys less often."""
+    return max(64, window // 4)
+
+
 @lru_cache(maxsize=1)  # all layers of a pass use the same one
 def _block_mask(start: int, blocks: int, group: int, sinks: int, window: int, like: tuple[Any, Any]) -> Tensor:
-    device, dtype = like
-    first = start + _BLOCK * torch.arange(blocks, device=device)[:, None, None]
-    query = first + torch.arange(_BLOCK, device=device).repeat(group)[:, None]
-    key = first + torch.arange(-window, _BLOCK, device=device)
-    recent = (key >= sinks) & (key <= query) & (query - key < window)
+    (device, dtype), block = like, _block(window)
+    first = start + block * torch.arange(blocks, device=device)[:, None, None]
+    query = first + torch.arange(block, device=device).repeat(group)[:, None]
+    key = first + torch.arange(-window, block, device=device)
+    recent = (key >= sinks) & (key <= query) & (key > query - window)
     visible = torch.cat([torch.arange(sinks, device=device) <= query, recent], -1)
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)[None]
 
@@ -66,15 +76,15 @@ def windowed(query: Tensor, recent: list[Tensor], sinks: list[Tensor], start: in
     `recent` holds keys and values from one window before `start`, and `sinks` those of the first positions.
     """
     batch, heads, group, tokens, width = query.shape
-    window, spare = recent[0].shape[2] - tokens, -tokens % _BLOCK
-    blocks = (tokens + spare) // _BLOCK
+    block = _block(window := recent[0].shape[2] - tokens)
+    blocks, spare = -(-tokens // block), -tokens % block
 
     def spans(near: Tensor, first: Tensor) -> Tensor:
-        near = pad(near, (0, 0, 0, spare)).unfold(2, window + _BLOCK, _BLOCK).mT
+        near = pad(near, (0, 0, 0, spare)).unfold(2, window + block, block).mT
         return torch.cat([first[:, :, None].expand(-1, -1, blocks, -1, -1), near], 3).flatten(0, 1)
 
     # A group's query heads become more query positions of their one KV head.
-    folded = pad(query, (0, 0, 0, spare)).unflatten(3, (blocks, _BLOCK)).transpose(2, 3)
+    folded = pad(query, (0, 0, 0, spare)).unflatten(3, (blocks, block)).transpose(2, 3)
     mask = _block_mask(start, blocks, group, sinks[0].shape[2], window, (query.device, query.dtype))
     key, value = map(spans, recent, sinks)
     output = scaled_dot_product_attention(

@@ -10,6 +10,7 @@ from shared.data.decoding import read_text
 from shared.errors import InputError
 
 _SPEEDS = ("prefill_tokens_per_second", "decode_tokens_per_second")
+_CONDITIONS = ("model", "hardware", "sinks", "window", "graphs", "prefill_chunk")
 _NOISE = 0.05  # beyond the spread of the samples themselves
 
 
@@ -44,6 +45,6 @@ def read_baseline(name: str) -> Baseline:
         results = [json.loads(line) for line in read_text(path).splitlines() if line.strip()]
         timed = [result for result in results if result["status"] == "ok"]
         slowest = {_cell(each): {speed: float(min(each["samples"][speed])) for speed in _SPEEDS} for each in timed}
-        return Baseline(path, slowest, {key: results[0][key] for key in ("model", "hardware")})
+        return Baseline(path, slowest, {key: results[0][key] for key in _CONDITIONS})
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"--baseline: {path} is not a bench run's results ({error!r}). Name such a run.") from error

@@ -1,6 +1,6 @@
 """The split KV cache: all positions for global heads, and for local ones the sinks and a ring."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -8,13 +8,19 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from jobs.bench.attention import Heads, causal, final_states, windowed
-from jobs.bench.plan import Plan, head_dim
+from jobs.bench.plan import Plan, head_dim, steady_context
 
 _GRAPH_WARMUPS = 2
 
 
 def ring_slots(positions: Tensor, sinks: int, window: int) -> Tensor:
     return torch.where(positions < sinks, positions, sinks + (positions - sinks) % window)
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs: each stream keeps a cuBLAS workspace, which would count in later peaks."""
+    return torch.cuda.Stream(device)
 
 
 def storage_bytes(tensors: list[Tensor]) -> int:
@@ -26,6 +32,8 @@ class SplitDecoder:
     """Prefill and decode for rows of one length, with a model that `use_split_attention` has switched over."""
 
     def __init__(self, model: Any, plan: Plan, batch: int, capacity: int, graph: bool = False) -> None:
+        if capacity > (context := steady_context(model.config)):
+            raise ValueError(f"A cache for this model holds at most {context} tokens, and {capacity} were asked for.")
         self.model, self.plan, self.capacity, self.seen = model, plan, capacity, 0
         device, lengths = model.device, (capacity, plan.sinks + plan.window)
         self._heads = [Heads(flags, device) for flags in plan.is_global]
@@ -42,7 +50,7 @@ class SplitDecoder:
         # A step reads these two tensors and no Python number, so its shapes and its launches never change.
         self._token, self._position = zeros(batch, 1, dtype=torch.long), zeros(1, dtype=torch.long)
         changing_rope = model.config.rope_parameters["rope_type"] in ("dynamic", "longrope")  # these read the position
-        self._graph = self._capture() if graph and device.type == "cuda" and not changing_rope else None
+        self.graph = self._capture() if graph and device.type == "cuda" and not changing_rope else None
 
     def kv_bytes(self) -> int:
         return storage_bytes([store for stores in self._stores for store in stores])
@@ -87,10 +95,10 @@ class SplitDecoder:
         """Add one token to each row, and return the logits after it. They last until the next step."""
         self._position.fill_(self._advance(1))
         self._token.copy_(tokens.view(-1, 1))
-        if self._graph is None:
+        if self.graph is None:
             return self.static_step()
-        self._graph[0].replay()
-        return self._graph[1]
+        self.graph[0].replay()
+        return self.graph[1]
 
     def static_step(self) -> Tensor:
         position = self._position
@@ -115,12 +123,12 @@ class SplitDecoder:
     @torch.no_grad()
     def _capture(self) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         """On the empty cache: what these steps write at position 0 is overwritten by the first real token."""
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream, graph = _capture_stream(self.model.device), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(_GRAPH_WARMUPS):
                 self.static_step()
         torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, stream=stream):
             logits = self.static_step()
         return graph, logits

@@ -7,10 +7,11 @@ import torch
 from jobs.bench import results
 from jobs.bench.baseline import read_baseline
 from jobs.bench.gate import TOLERANCE, gate_length
-from jobs.bench.plan import Plan, Ranking, check_supported, head_dim, read_ranking
+from jobs.bench.plan import Plan, Ranking, check_supported, head_dim, read_ranking, steady_context
 from jobs.bench.settings import CSV, RESULTS, BenchSettings
 from jobs.bench.stages import Stages
 from jobs.bench.text import read_corpus, with_pass_keys
+from jobs.bench.timing import prefill_bytes
 from shared import console
 from shared.device import LIBRARY_BYTES, Compute, choose_compute
 from shared.errors import InputError
@@ -83,7 +84,11 @@ def _bench(settings: BenchSettings, source: ModelSource, compute: Compute) -> in
         results.add_timing(report, timed)
         if baseline:
             results.add_regressions(report, timed, baseline, settings.fail_on_regression)
-        return run.finish(report, outputs | results.write_results(timed, run.checkpoint))
+        outputs |= results.write_results(timed, run.checkpoint)
+        # A regression or a failed healing does not make the measurements or the other plans wrong.
+        failed = {check.name for check in report.checks if check.status == "failed"}
+        doubted = {f"model-{name}" for name in healed if f"healed_{name}" in failed}
+        return run.finish(report, outputs, sound=() if "kv_bytes" in failed else outputs.keys() - doubted)
 
 
 def _sizes(settings: BenchSettings, given: Ranking | None) -> tuple[dict[str, float], int, int]:
@@ -98,7 +103,7 @@ def _sizes(settings: BenchSettings, given: Ranking | None) -> tuple[dict[str, fl
 
 def _lengths(settings: BenchSettings, source: ModelSource, sinks: int, window: int) -> tuple[int, int]:
     """Of a row for quality, and of the longest row of all."""
-    context = source.config.max_position_embeddings
+    context = steady_context(source.config)
     length = settings.length or min(_LENGTH, context)
     needs = {
         "--prefix-lengths and --decode-steps": max(settings.prefix_lengths) + settings.decode_steps,
@@ -141,8 +146,7 @@ def _forecast(report: Report, settings: BenchSettings, source: ModelSource, comp
     weights, prefix = empty_model(config, settings.trust_remote_code).num_parameters(), max(settings.prefix_lengths)
     heads = config.num_hidden_layers * config.num_key_value_heads
     cache = 2 * batch * heads * (prefix + settings.decode_steps) * head_dim(config) * item
-    width = 3 * config.intermediate_size + 6 * config.hidden_size
-    timing = item * (weights + batch * min(prefix, settings.prefill_chunk or prefix) * width) + cache
+    timing = item * weights + cache + prefill_bytes(config, batch, min(prefix, settings.prefill_chunk or prefix), item)
     memory = int(LIBRARY_BYTES[compute.device.type] + max(4 * weights, timing))  # the gate runs in fp32
     report.metrics |= {"memory_bytes": memory, "dense_kv_bytes": cache}
     report.notes.append(

@@ -79,6 +79,13 @@ def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
+def steady_context(config: Any) -> int:
+    """The model's context. LongRoPE changes its frequencies part of the way, which makes cached keys stale."""
+    if config.rope_parameters["rope_type"] == "longrope":
+        return int(config.rope_parameters["original_max_position_embeddings"])
+    return int(config.max_position_embeddings)
+
+
 def check_supported(config: Any) -> None:
     """Each of these would pass a check of the cache against itself, and still be another model."""
     kinds, window = set(getattr(config, "layer_types", None) or ()), getattr(config, "sliding_window", None)

@@ -50,9 +50,11 @@ class Stages:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _once(self, name: str, compute: Callable[[], Any]) -> Any:
-        if not (saved := load_checkpoint(path := self.run.checkpoint / f"{name}.safetensors")):
-            save_checkpoint(path, {}, result=(result := compute()))
+    def _once(self, name: str, compute: Callable[[], Any], anywhere: bool = False) -> Any:
+        """A figure from other hardware is taken again, so that one table never mixes two machines."""
+        saved = load_checkpoint(path := self.run.checkpoint / f"{name}.safetensors")
+        if not saved or not (anywhere or saved[1]["hardware"] == str(self.compute)):
+            save_checkpoint(path, {}, result=(result := compute()), hardware=str(self.compute))
             return result
         return saved[1]["result"]
 
@@ -72,7 +74,7 @@ class Stages:
                 scores = self.distiller.learn_gates(scores, sinks, window)
             return scores.tolist()
 
-        return torch.tensor(self._once("scores", compute))
+        return torch.tensor(self._once("scores", compute, anywhere=True))
 
     def gate(self, name: str, plan: Plan, dtype: torch.dtype, folder: Path | None = None) -> dict[str, float]:
         """Never taken from the checkpoint: a resumed run may be on other hardware."""
@@ -114,7 +116,16 @@ class Stages:
         def cell(prefix: int, batch: int) -> list[dict[str, Any]]:
             console.say(f"Timing prefix {prefix} at batch {batch}")
             ids = torch.tensor(self._rows(batch, prefix + settings.decode_steps), device=self.compute.device)
-            conditions = {"model": self.source.name, "hardware": str(self.compute)}
+            conditions: dict[str, Any] = {
+                "model": self.source.name,
+                "hardware": str(self.compute),
+                "graphs": settings.graphs,
+            }
+            conditions |= {
+                "sinks": plans["dense"].sinks,
+                "window": plans["dense"].window,
+                "prefill_chunk": settings.prefill_chunk,
+            }
             timed = [result | conditions for result in time_cell(self._model(), plans, ids, settings)]
             self.run.log("cell", len(results), results=timed)
             return timed

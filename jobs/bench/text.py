@@ -74,11 +74,9 @@ def read_corpus(settings: BenchSettings, source: ModelSource, length: int, longe
     steps = settings.heal_steps + settings.gate_steps * (settings.scoring == "gates") + 8
     length = max(length, settings.train_length or 0)
     needed = max(longest, 2 * length) + max(settings.batch_sizes)
-    rest = take(
-        rows,
-        tallies["--data"],
-        max(longest * max(settings.batch_sizes), min(steps * length, _MOST_TRAINING_TOKENS), needed),
-    )
+    ample = max(longest * max(settings.batch_sizes), min(steps * length, _MOST_TRAINING_TOKENS), needed)
+    rest = [] if settings.eval_data else held_out[wanted:]  # one row may be a whole book
+    rest += take(rows, tallies["--data"], ample - len(rest))
     if len(held_out) < wanted or len(rest) < needed:
         raise InputError(
             f"The data gives {len(held_out):,} held-out and {len(rest):,} other tokens, and this run needs {wanted:,} "

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from transformers import DynamicCache
@@ -17,7 +16,7 @@ from jobs.bench.cache import SplitDecoder, storage_bytes
 from jobs.bench.plan import Plan, head_dim
 from jobs.bench.settings import BenchSettings
 from shared.errors import is_out_of_memory
-from shared.memory import return_freed_memory
+from shared.memory import available_memory, return_freed_memory
 
 TIMED = ("prefill_seconds", "prefill_tokens_per_second", "first_cached_token_ms", "decode_tokens_per_second")
 RATIOS = {
@@ -44,6 +43,11 @@ class _StockDecoder:
         return storage_bytes([each for layer in self.cache.layers for each in (layer.keys, layer.values)])
 
 
+def prefill_bytes(config: Any, batch: int, tokens: int, item: int) -> int:
+    """About what one layer's activations take."""
+    return int(item * batch * tokens * (3 * config.intermediate_size + 6 * config.hidden_size))
+
+
 def _clock(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -54,7 +58,6 @@ def _reset_peak(device: torch.device) -> None:
     """Free what the last run left, so that it does not count against the next."""
     gc.collect()
     if device.type == "cuda":
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
         return
     return_freed_memory()
@@ -76,6 +79,10 @@ def _run_once(model: Any, plan: Plan | None, ids: Tensor, settings: BenchSetting
     use_split_attention(model, plan is not None)
     _reset_peak(device)
     decoder = _StockDecoder(model) if plan is None else SplitDecoder(model, plan, batch, length, settings.graphs)
+    if isinstance(decoder, SplitDecoder) and decoder.graph:
+        # Capture empties torch's pool of GPU memory, which this fills again, as warm-up did for stock.
+        decoder.prefill(ids[:, : min(prefix, settings.prefill_chunk or prefix)])
+        decoder.seen = 0
     start = _clock(device)
     for chunk in ids[:, :prefix].split(settings.prefill_chunk or prefix, 1):
         decoder.prefill(chunk)
@@ -104,7 +111,8 @@ def time_cell(model: Any, plans: dict[str, Plan], ids: Tensor, settings: BenchSe
         for name, plan in contestants.items()
     }
     # Linux grants more memory than it has, and then kills the process instead of raising an error.
-    room = psutil.virtual_memory().available if ids.device.type == "cpu" else torch.inf
+    room = available_memory() if ids.device.type == "cpu" else torch.inf
+    room -= prefill_bytes(model.config, batch, min(length, settings.prefill_chunk or length), model.dtype.itemsize)
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in contestants if formula[name] < room}
     for turn in range(settings.warmup + settings.repeats):
         names = list(runs)

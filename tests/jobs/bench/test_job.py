@@ -103,7 +103,7 @@ def test_a_cell_that_runs_out_of_memory_is_recorded_and_the_sweep_goes_on(bench,
     monkeypatch.setattr(timing._StockDecoder, "prefill", too_much)
     results = lines_of(bench(batch_sizes="1,2") / "results.jsonl")
     assert [each["status"] for each in results] == ["out of memory", *["ok"] * 5]
-    monkeypatch.setattr(timing.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 1}))
+    monkeypatch.setattr(timing, "available_memory", lambda: 1)
     assert statuses(bench("none", expect=3))["timed"] == "failed"
 
 
@@ -121,7 +121,8 @@ def test_a_baseline_flags_what_is_slower(bench, tmp_path, factor, regressions, c
         result["samples"] = {key: [factor * value for value in values] for key, values in result["samples"].items()}
     write_rows(tmp_path / "old/results.jsonl", results)
     assert report_of(bench(baseline=tmp_path / "old"))["metrics"]["regressions"] == regressions
-    bench("strict", expect=code, baseline=tmp_path / "old", fail_on_regression=True)
+    strict = bench("strict", expect=code, baseline=tmp_path / "old", fail_on_regression=True, window=9)
+    assert (strict / "results.jsonl").exists() and "window was 8" in report_of(strict)["notes"][0]
 
 
 def test_a_plan_reads_back(bench):
@@ -188,6 +189,14 @@ def test_token_ids_need_no_tokenizer_and_too_few_are_refused(bench, tiny_model, 
     assert report_of(bench(model=bare, data=token_data))["metrics"]["rows"] == 120
     bench("short", expect=2, data=write_rows(tmp_path / "short.jsonl", token_rows(3)))
     assert "Give more text" in capsys.readouterr().err
+    bench("book", dry_run=True, data=write_rows(tmp_path / "book.jsonl", [{"text": "One long row. " * 200}]))
+
+
+def test_longrope_is_held_to_the_context_in_which_cached_keys_stay_valid(bench, tmp_path, capsys):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [2.0] * 32, "rope_theta": 1e4}
+    config = {"rope_parameters": rope, "original_max_position_embeddings": 128, "pad_token_id": None}
+    bench(expect=2, model=save_tiny_model(tmp_path / "model", "phi3", **config), prefix_lengths=200)
+    assert "context is 128" in capsys.readouterr().err
 
 
 def test_pass_keys_lie_beyond_the_window_and_only_their_digits_are_scored(tiny_model):
@@ -229,7 +238,8 @@ def test_healing_changes_only_the_affected_attention_and_its_folder_generates(be
         api.load(tiny_model(), folder / "plan-q50.json", dtype="fp32"),
     ):
         prompt = loaded.tokenizer.encode("The river ran past the old mill")
-        answer = loaded.generate(prompt, 20)
+        answer = replace(loaded, stop_ids=[]).generate(prompt, 20)
+        assert replace(loaded, stop_ids=answer[:1]).generate(prompt) == answer[:1]
         wanted = gate.masked_logits(
             loaded.model, loaded.plan, torch.tensor([prompt + answer], device=loaded.model.device)
         )
