@@ -81,8 +81,16 @@ class Distiller:
         run, split = self.sub_run(name), min(_VALIDATION_ROWS * self.length, len(self.ids) // 2)
         run.checkpoint.mkdir(parents=True, exist_ok=True)
         if not (progress := read_progress(run.checkpoint, 1)).finished:
-            options = {"max_steps": steps, "lr": lr, "batch_size": 1, "seed": self.settings.seed, "save_minutes": 2}
-            settings = TrainingSettings.model_construct(None, **options, eval_every=max(25, steps // 4), warmup=0.05)
+            # Constructed, so that STROP_ variables meant for the job do not reach it.
+            settings = TrainingSettings.model_construct(
+                max_steps=steps,
+                lr=lr,
+                warmup=0.05,
+                batch_size=1,
+                eval_every=max(25, steps // 4),
+                save_minutes=2,
+                seed=self.settings.seed,
+            )
             rows: Sequence[Example] = self._rows(self.ids[split:], steps, sinks, module.window, name)
             validation = self._rows(self.ids[:split], _VALIDATION_ROWS, sinks, module.window, "validation")
             task = Task(module, [], one_by_one, partial(pack, device=self.compute.device))
