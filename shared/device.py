@@ -11,7 +11,7 @@ from shared import console
 from shared.errors import InputError
 
 # What Python, torch and transformers hold before any model does; on a GPU, the context and its workspaces.
-LIBRARY_BYTES = {"cpu": 0.35e9, "cuda": 1e9}
+LIBRARY_BYTES = {"cpu": 0.42e9, "cuda": 1e9}
 
 
 @dataclass(frozen=True)

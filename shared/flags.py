@@ -16,7 +16,7 @@ from shared.errors import InputError, did_you_mean, nearest
 from shared.settings import ENV_PREFIX, JobSettings, flag
 
 Settings = TypeVar("Settings", bound=JobSettings)
-_OTHER_VARIABLES = ("STROP_CONFIG", "STROP_TEST_DATA", "STROP_CACHE")
+_OTHER_VARIABLES = ("STROP_CONFIG", "STROP_TEST_DATA", "STROP_CACHE", "STROP_API_KEY")
 
 
 class _Parser(argparse.ArgumentParser):

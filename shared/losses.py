@@ -65,6 +65,18 @@ def kl_and_agreement(
     return _kl_pass(hidden, head, teacher_hidden, teacher_head, with_gradient=False)[:2]
 
 
+def _losses_leaving_gradient(logits: Tensor, targets: Tensor, head: Tensor, budget: int, overwrite: bool) -> Tensor:
+    """Cross-entropy per token. With `overwrite`, the logits become their own gradient."""
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    for rows in logit_chunks(len(logits), head, budget):
+        log_p, wanted = logits[rows].log_softmax(-1, dtype=torch.float32), targets[rows, None]
+        picked = log_p.gather(1, wanted)
+        losses[rows] = -picked[:, 0]
+        if overwrite:
+            logits[rows] = log_p.exp_().scatter_(1, wanted, picked.expm1())
+    return losses
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     """Overwrites each chunk of logits with its own gradient, so that only one copy of one chunk ever exists."""
 
@@ -78,12 +90,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         )
         for part in logit_chunks(len(hidden), head, outer):
             logits = hidden[part] @ weight.T
-            for rows in logit_chunks(len(logits), head, inner):
-                log_p, wanted = logits[rows].log_softmax(-1, dtype=torch.float32), targets[part][rows, None]
-                picked = log_p.gather(1, wanted)
-                total -= picked.sum()
-                if with_gradient:
-                    logits[rows] = log_p.exp_().scatter_(1, wanted, picked.expm1())
+            total += _losses_leaving_gradient(logits, targets[part], head, inner, with_gradient).sum()
             if with_gradient:
                 ctx.hidden_gradient[part] = logits @ weight
             if ctx.head_gradient is not None:
@@ -106,6 +113,30 @@ def cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     """The sum over tokens, from normed states. Products are taken in the precision of `hidden`."""
     total: Tensor = _ChunkedCrossEntropy.apply(hidden, head, targets, torch.is_grad_enabled())
     return total
+
+
+class _ChunkedTokenLosses(torch.autograd.Function):
+    """With a frozen head, each token's gradient is its own, so it can be weighted after its logits have gone."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        outer, inner = CROSS_ENTROPY_LOGITS[head.device.type]
+        losses, ctx.gradient = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+        for part in logit_chunks(len(hidden), head, outer):
+            logits = hidden[part] @ head.T
+            losses[part] = _losses_leaving_gradient(logits, targets[part], head, inner, True)
+            ctx.gradient[part] = logits @ head
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return (ctx.gradient * upstream[:, None]).to(ctx.gradient.dtype), None, None
+
+
+def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy per token from normed states; differentiable in `hidden` alone."""
+    losses: Tensor = _ChunkedTokenLosses.apply(hidden, head, targets)
+    return losses
 
 
 def relative_distance(state: Tensor, target: Tensor) -> Tensor:

@@ -62,12 +62,16 @@ class ModelSource:
         return {str(file): sha256(file) for file in sorted(files)}
 
 
+def find_folder(name: str, flag: str, patterns: list[str]) -> Path:
+    """A local folder, or that of a hub model with its files that match the patterns."""
+    folder = Path(name).expanduser().resolve()
+    return folder if folder.exists() or name.startswith(("/", ".", "~")) else _download(name, patterns, flag=flag)
+
+
 def open_model(name: str, trust_remote_code: bool = False, check_tokenizer: bool = True) -> ModelSource:
     transformers.logging.set_verbosity_error()
-    folder, revision = Path(name).expanduser().resolve(), None
-    if not folder.exists() and not name.startswith(("/", ".", "~")):
-        folder = _download(name, _SMALL_FILES + ["*.py"] * trust_remote_code)
-        revision = folder.name
+    folder = find_folder(name, "--model", _SMALL_FILES + ["*.py"] * trust_remote_code)
+    revision = None if folder == Path(name).expanduser().resolve() else folder.name
     if not (folder / "config.json").is_file():
         hint = " A GGUF file goes in --student." if name.endswith(".gguf") else ""
         raise InputError(f"--model {name} has no config.json. Name a hub model or a transformers folder.{hint}")
@@ -117,16 +121,16 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not a JSON object: {error}. Restore it from the original model.") from error
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+def _download(name: str, patterns: list[str], revision: str | None = None, flag: str = "--model") -> Path:
     try:
         return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns)))
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
         raise InputError(
-            f"--model {name} is neither a folder nor a hub model that you may read. "
+            f"{flag} {name} is neither a folder nor a hub model that you may read. "
             "Check the name, and set HF_TOKEN for a private or gated model."
         ) from error
     except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
         raise OutsideError(
             f"Cannot download {name} from the hub ({type(error).__name__}). "
-            "Check the network and the name, or give --model a local folder."
+            f"Check the network and the name, or give {flag} a local folder."
         ) from error

@@ -63,7 +63,8 @@ class Run:
         published = {}
         for name, candidate in outputs.items():
             if report.passed or name in sound:
-                remove(self.folder / name)  # left by a run that was killed just here
+                if candidate != self.folder / name:
+                    remove(self.folder / name)  # left by a run that was killed just here
                 published[name] = sha256(candidate.replace(self.folder / name))
             else:
                 report.notes.append(f"A check failed, so there is no {name}. The rejected file is {candidate}.")

@@ -74,7 +74,8 @@ def _settle(folder: Path, identity: dict[str, Any], settings: JobSettings) -> No
     if settings.dry_run and not held["dry_run"]:
         raise InputError(f"--out {folder} holds a run, which --dry-run leaves alone. Name another folder, or none.")
     report = _read(folder / "report.json")
-    free = JobSettings.FREE_TO_CHANGE if report.get("status") == "passed" else settings.FREE_TO_CHANGE
+    closed = report.get("status") == "passed" and not settings.REOPENS
+    free = JobSettings.FREE_TO_CHANGE if closed else settings.FREE_TO_CHANGE
     differences = _differences(held, identity, settings, free)
     # A replaced pod still has --overwrite among its arguments, and must not lose its own checkpoints to it.
     if held["dry_run"] or (settings.overwrite and (report or differences)):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 ENV_PREFIX = "STROP_"
@@ -23,7 +23,12 @@ def _column_map(value: Any) -> Any:
     return {role.strip().lower(): column.strip() for role, _, column in pairs}
 
 
-AnyCase = BeforeValidator(_lower)
+def _items(value: Any) -> Any:
+    return [item.strip() for item in value.strip(" []").split(",") if item.strip()] if isinstance(value, str) else value
+
+
+AnyCase, AS_LIST = BeforeValidator(_lower), BeforeValidator(_items)
+AS_SORTED_LIST = AS_LIST, AfterValidator(lambda items: items and sorted(set(items)))
 
 
 class JobSettings(BaseSettings):
@@ -40,6 +45,8 @@ class JobSettings(BaseSettings):
     SMOKE: ClassVar[dict[str, Any]] = {}
     # What may differ when a run resumes. A replaced pod may land on other hardware.
     FREE_TO_CHANGE: ClassVar[tuple[str, ...]] = ("device",)
+    # Whether those may differ even when the run has passed. It then goes on from where it ended.
+    REOPENS: ClassVar[bool] = False
 
     model: str = Field(DEFAULT_MODEL, min_length=1)
     """Hub name or folder of the model."""

@@ -1,19 +1,14 @@
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import Field
 
-from shared.settings import AnyCase, JobSettings
+from shared.settings import AS_SORTED_LIST, AnyCase, JobSettings
 
 RESULTS, CSV = "results.jsonl", "results.csv"
 
 
-def _items(value: Any) -> Any:
-    return [item.strip() for item in value.strip(" []").split(",") if item.strip()] if isinstance(value, str) else value
-
-
-_LIST = BeforeValidator(_items), AfterValidator(lambda items: items and sorted(set(items)))
-Counts = Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1), *_LIST]
-Shares = Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1), *_LIST]
+Counts = Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1), *AS_SORTED_LIST]
+Shares = Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1), *AS_SORTED_LIST]
 
 
 class BenchSettings(JobSettings):

@@ -57,17 +57,16 @@ def _tune(settings: SftSettings, source: ModelSource, compute: Compute, scratch:
     start = _starting_point(settings, source, data)
 
     with open_run("sft", settings, source.fingerprint() | inputs, str(compute), [MODEL, ADAPTER]) as run:
-        shards = settings.gpus if settings.sharding == "fsdp" else 1
-        if not (progress := read_progress(run.checkpoint, shards)).finished:
+        if not (progress := read_progress(run.checkpoint, settings.shards)).finished:
             work = partial(_train, start, data.train, data.held_out, data.encoder.max_length, progress, run)
             on_each_rank(work, settings.gpus, compute)
             gc.collect()  # the optimiser's memory is needed for what follows
             torch.cuda.empty_cache()
-            progress = read_progress(run.checkpoint, shards)
+            progress = read_progress(run.checkpoint, settings.shards)
 
         report, outputs = _with_rows(training_report(progress, run), data), {}
         if progress.best_loss is not None:
-            weights = best_weights(run.checkpoint, progress, shards)
+            weights = best_weights(run.checkpoint, progress, settings.shards)
             outputs = start.export(weights, tokenizer, source.name, run.checkpoint)
             judge(report, start, outputs[MODEL], progress.best_loss, data, compute)
         code = run.finish(report, outputs)

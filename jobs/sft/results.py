@@ -21,6 +21,7 @@ from shared.plots import Plot
 from shared.report import Check, Report, Table
 from shared.run import Run
 from shared.training.checkpoints import Progress
+from shared.training.loop import finite_check
 
 _HEADLINE = ("eval_loss_before", "eval_loss_after", "stopped_before", "stopped_after", "trained_tokens_per_second")
 # Between the trained and the reloaded model's loss, as a share. Rounding to 16 bits moves it by a few thousandths.
@@ -43,9 +44,7 @@ class _Behaviour:
 def training_report(progress: Progress, run: Run) -> Report:
     report = Report({"steps": progress.step, "best_step": progress.best_step}, headline=_HEADLINE)
     report.metrics["trained_tokens_per_second"] = progress.trained_tokens / progress.seconds
-    finite = not progress.diverged and progress.best_loss is not None
-    detail = "loss and gradients stayed finite" if finite else f"not finite by step {progress.step}; lower --lr"
-    report.checks.append(Check("finite", "passed" if finite else "failed", detail))
+    report.checks.append(finite_check(progress))
     curves = {"training": run.curve("train", "loss"), "held out": run.curve("eval", "loss")}
     report.plots.append(Plot("Loss", "step", "nats per answer token", curves))
     report.plots.append(Plot("Gradient norm", "step", "before clipping", {"norm": run.curve("train", "gradient_norm")}))

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from shared.data.example import Example
+from shared.data.example import Example, join_turns
 from shared.data.row import Message, Row, Tally, UnusableRowError
 from shared.data.template import Template
 from shared.errors import InputError
@@ -25,7 +25,7 @@ def fitted(examples: list[Example], max_length: int, row: Row, tally: Tally) -> 
 class Encoder:
     def __init__(self, tokenizer: Any, vocab_size: int, end_texts: bool = False) -> None:
         """With `end_texts`, a whole text gets the end-of-text token."""
-        self._tokenizer, self._vocab_size, self._end_texts = tokenizer, vocab_size, end_texts
+        self._tokenizer, self.vocab_size, self._end_texts = tokenizer, vocab_size, end_texts
         self._template = Template(tokenizer)
         added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else ()
         specials = sorted((token.content for token in added if token.special), key=len, reverse=True)
@@ -35,17 +35,13 @@ class Encoder:
         """A row's examples. One with no answer yet is a prompt; a long text gives one for each window."""
         if row.prompt_ids is not None:
             example = Example.of(row.prompt_ids, row.answer_ids or [])
-            if max(example.ids) >= self._vocab_size:
+            if max(example.ids) >= self.vocab_size:
                 raise InputError(
-                    f"{row.where} has the token id {max(example.ids)}, and the model has {self._vocab_size} tokens. "
+                    f"{row.where} has the token id {max(example.ids)}, and the model has {self.vocab_size} tokens. "
                     "Tokenise the data with this model's tokenizer."
                 )
             return [example]
-        if self._tokenizer is None:
-            raise InputError(
-                f"{row.where} is text, and --model has no tokenizer. Add one to its folder, or give --data as "
-                '{"prompt": [ids], "answer": [ids]} rows.'
-            )
+        self._need_tokenizer(row.where)
         if row.messages is not None:
             return self._conversation(row.messages, row.tools)
         ids = self._tokenizer.encode(row.text, split_special_tokens=True)
@@ -55,6 +51,18 @@ class Encoder:
             raise UnusableRowError("its text is a single token")
         windows = (ids[start : start + text_window] for start in range(0, len(ids) - 1, text_window - 1))
         return [Example.of(window[:1], window[1:]) for window in windows]
+
+    def prompt(self, messages: list[Message], tools: list[Any] | None, where: str) -> list[int]:
+        """The ids that inference sends for the next answer."""
+        self._need_tokenizer(where)
+        return self._tokenize(self._template.prompt(self._guard(messages), self._guard(tools)))
+
+    def _need_tokenizer(self, where: str) -> None:
+        if self._tokenizer is None:
+            raise InputError(
+                f"{where} is text, and --model has no tokenizer. Add one to its folder, or give --data as "
+                '{"prompt": [ids], "answer": [ids]} rows.'
+            )
 
     def _conversation(self, messages: list[Message], tools: list[Any] | None) -> list[Example]:
         messages, tools = self._guard(messages), self._guard(tools)
@@ -66,16 +74,7 @@ class Encoder:
         ]
         if not answers:
             return [Example.of(self._tokenize(self._template.prompt(messages[: first_user + 1], tools)), [])]
-        examples: list[Example] = []
-        for index in answers:
-            prompt, answer = self._turn(messages[: index + 1], tools)
-            example = Example.of(prompt, answer)
-            # Turns share one example unless the template rewrites earlier ones, as Qwen3's does with reasoning.
-            if examples and prompt[: len(examples[-1].ids)] == examples[-1].ids:
-                earlier = examples.pop().is_answer
-                example.is_answer[: len(earlier)] = earlier
-            examples.append(example)
-        return examples
+        return join_turns(self._turn(messages[: index + 1], tools) for index in answers)
 
     def _turn(self, messages: list[Message], tools: list[Any] | None) -> tuple[list[int], list[int]]:
         """The prompt keeps the ids that inference sends, even where its end would merge with the answer."""

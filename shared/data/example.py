@@ -1,5 +1,6 @@
 """A row as the model sees it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -34,3 +35,15 @@ class Example(NamedTuple):
         """The last token of each answer."""
         following = [*self.is_answer[1:], False]
         return [token for token, now, then in zip(*self, following, strict=True) if now and not then]
+
+
+def join_turns(turns: Iterable[tuple[list[int], list[int]]]) -> list[Example]:
+    """Prompts and answers share one example unless the template rewrites earlier turns, as Qwen3's does."""
+    examples: list[Example] = []
+    for prompt, answer in turns:
+        example = Example.of(prompt, answer)
+        if examples and prompt[: len(examples[-1].ids)] == examples[-1].ids:
+            earlier = examples.pop().is_answer
+            example.is_answer[: len(earlier)] = earlier
+        examples.append(example)
+    return examples

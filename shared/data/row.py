@@ -47,6 +47,10 @@ class Tally:
     rows: int = 0
     _losses: dict[tuple[str, str], list[Any]] = field(default_factory=dict)
 
+    @classmethod
+    def restored(cls, rows: int, losses: list[list[Any]]) -> "Tally":
+        return cls(rows, {(fate, reason): [count, where] for fate, reason, count, where in losses})
+
     def drop(self, reason: str, where: str) -> None:
         self._losses.setdefault(("dropped", reason), [0, where])[0] += 1
 

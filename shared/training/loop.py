@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from shared import console, signals
 from shared.data.example import Example
 from shared.memory import keeping_freed_memory
+from shared.report import Check
 from shared.run import Run
 from shared.training.checkpoints import Checkpoints, Progress
 from shared.training.ranks import Ranks
@@ -28,8 +29,11 @@ _EVAL_ROWS_AT_ONCE = 256
 class Task:
     module: nn.Module  # takes a batch, and returns its loss summed over the trained tokens
     blocks: Sequence[nn.Module]  # what FSDP gathers one at a time
-    split: Callable[[list[Example], int], list[list[Example]]]  # into passes, a multiple of the given number of them
-    collate: Callable[[list[Example]], Any]  # must take an empty list too
+    split: Callable[[list[Any], int], list[list[Any]]]  # rows into passes, a multiple of the given number of them
+    collate: Callable[[list[Any]], Any]  # must take an empty list too
+    draw: Callable[[Example, int | None], Any] = lambda example, _: example  # its row in a step, or (None) evaluation
+    weight: Callable[[Any], float] = lambda row: row.trained_tokens  # a row's part in what the loss is divided by
+    describe: Callable[[float], str] = "loss {:.4f}".format  # the result of an evaluation, in which less is better
 
 
 class Trainer:
@@ -48,13 +52,13 @@ class Trainer:
             steps = torch.zeros((), device=parameter.device)
             self.optimizer.state[parameter] = {"step": steps, "exp_avg": mean, "exp_avg_sq": square}
 
-    def _own_passes(self, rows: list[Example]) -> list[list[Example]]:
+    def _own_passes(self, rows: list[Any]) -> list[list[Any]]:
         return self.task.split(rows, self.ranks.count)[self.ranks.index :: self.ranks.count]
 
-    def accumulate(self, rows: list[Example]) -> Tensor:
+    def accumulate(self, rows: list[Any]) -> Tensor:
         """Add the gradient of the mean loss over the trained tokens of `rows`, and return this rank's part of it."""
         self.module.train()
-        passes, tokens = self._own_passes(rows), sum(row.trained_tokens for row in rows)
+        passes, tokens = self._own_passes(rows), sum(map(self.task.weight, rows))
         total = torch.zeros((), device=self.ranks.compute.device)
         for number, part in enumerate(passes, 1):
             with self.ranks.accumulating(self.module, last=number == len(passes)):
@@ -63,7 +67,7 @@ class Trainer:
             total += loss.detach()
         return total
 
-    def step(self, rows: list[Example], lr: float) -> Tensor:
+    def step(self, rows: list[Any], lr: float) -> Tensor:
         """This rank's part of the loss, and of the gradient norm."""
         loss = self.accumulate(rows)
         norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.clip or math.inf, foreach=True)
@@ -76,10 +80,12 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self, rows: Sequence[Example]) -> float:
         self.module.eval()
-        total, tokens = torch.zeros((), device=self.ranks.compute.device), 0
+        total, tokens = torch.zeros((), device=self.ranks.compute.device), 0.0
         for start in range(0, len(rows), _EVAL_ROWS_AT_ONCE):
-            some = [rows[index] for index in range(start, min(len(rows), start + _EVAL_ROWS_AT_ONCE))]
-            tokens += sum(row.trained_tokens for row in some)
+            some = [
+                self.task.draw(rows[index], None) for index in range(start, min(len(rows), start + _EVAL_ROWS_AT_ONCE))
+            ]
+            tokens += sum(map(self.task.weight, some))
             for part in self._own_passes(some):
                 total += self.module(self.task.collate(part))
         if self.ranks.sharded:
@@ -98,6 +104,12 @@ def rows_of_step(step: int, rows: int, settings: TrainingSettings) -> list[int]:
     return list(_epoch_order(rows, settings.seed, epoch)[position * settings.batch_size :][: settings.batch_size])
 
 
+def finite_check(progress: Progress) -> Check:
+    finite = not progress.diverged and progress.best_loss is not None
+    detail = "loss and gradients stayed finite" if finite else f"not finite by step {progress.step}; lower --lr"
+    return Check("finite", "passed" if finite else "failed", detail)
+
+
 def train(trainer: Trainer, rows: Sequence[Example], held_out: Sequence[Example], progress: Progress, run: Run) -> None:
     """Go on from `progress` to the end. The checkpoint folder then holds the best weights."""
     settings, ranks, first = trainer.settings, trainer.ranks, trainer.ranks.index == 0
@@ -110,7 +122,7 @@ def train(trainer: Trainer, rows: Sequence[Example], held_out: Sequence[Example]
     with signals.deferred() as received, keeping_freed_memory():
         for step in console.track(steps, "Training") if first else steps:
             torch.manual_seed((settings.seed * 1_000_003 + step) * ranks.count + ranks.index)  # for dropout
-            batch = [rows[index] for index in rows_of_step(step, len(rows), settings)]
+            batch = [trainer.task.draw(rows[index], step) for index in rows_of_step(step, len(rows), settings)]
             unread[step] = trainer.step(batch, settings.lr_at(step, total))
             progress.step, progress.finished = step, step == total
             progress.trained_tokens += sum(row.trained_tokens for row in batch)
@@ -132,7 +144,7 @@ def train(trainer: Trainer, rows: Sequence[Example], held_out: Sequence[Example]
                 loss = trainer.evaluate(held_out)
                 if first:
                     run.log("eval", step, loss=loss)
-                    console.say(f"Step {step}/{total}: held-out loss {loss:.4f}")
+                    console.say(f"Step {step}/{total}: held-out {trainer.task.describe(loss)}")
                 if loss < (math.inf if progress.best_loss is None else progress.best_loss):
                     progress.best_step, progress.best_loss, save = step, loss, True
                     checkpoints.save_best(step)

@@ -46,6 +46,10 @@ class TrainingSettings(JobSettings):
             raise ValueError("--device picks one GPU and --gpus several. Choose them with CUDA_VISIBLE_DEVICES.")
         return self
 
+    @property
+    def shards(self) -> int:
+        return self.gpus if self.sharding == "fsdp" else 1
+
     def steps_per_epoch(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)
 

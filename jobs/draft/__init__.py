@@ -1,0 +1,1 @@
+"""Train a DFlash drafter that speeds up a model, and prove it by real decoding."""

@@ -1,0 +1,77 @@
+"""regenerated.jsonl: a line for each answer. A row's lines are written together, so a row is whole or absent."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from shared import console
+
+ANSWERS_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: list[int]
+    answer: list[int]  # with its stop token, if it reached one
+    finish_reason: str  # stop or length
+    reply: str = ""  # the answer as text, for people
+    retokenised: bool = False  # the server sent text and no ids
+
+
+class Answers:
+    """Rows arrive in any order, and are found again by their id."""
+
+    def __init__(self, path: Path, rows: int) -> None:
+        self.path, self._starts, self.counts = path, np.full(rows, -1), Counter[str]()
+        path.touch()
+        whole = 0
+        with path.open("rb") as file:
+            try:
+                while row := self._read_row(file):
+                    self._note(*row, whole)
+                    whole = file.tell()
+            except (ValueError, KeyError, TypeError, IndexError):
+                console.warn(f"{path} is cut short at byte {whole}; the rows from there on are answered again.")
+        if whole < path.stat().st_size:
+            os.truncate(path, whole)
+
+    @staticmethod
+    def _read_row(lines: Iterator[bytes]) -> tuple[int, list[Turn]] | None:
+        turns = []
+        for line in lines:
+            fields = json.loads(line if line.endswith(b"\n") else b"")
+            turns.append(Turn(**{name: fields[name] for name in Turn.__annotations__}))
+            if len(turns) == fields["turns"]:
+                return fields["id"], turns
+        return None
+
+    def _note(self, row: int, turns: list[Turn], start: int) -> None:
+        self._starts[row] = start
+        self.counts.update(
+            rows_regenerated=1,
+            rows_cut_off=int(turns[-1].finish_reason == "length"),
+            rows_retokenised=int(any(turn.retokenised for turn in turns)),
+            regenerated_tokens=sum(len(turn.answer) for turn in turns),
+        )
+
+    def __contains__(self, row: int) -> bool:
+        return bool(self._starts[row] >= 0)
+
+    def add(self, row: int, turns: list[Turn]) -> None:
+        heading = {"format": ANSWERS_FORMAT, "id": row, "turns": len(turns)}
+        with self.path.open("ab") as file:
+            start = file.tell()
+            file.write("".join(json.dumps(heading | vars(turn)) + "\n" for turn in turns).encode())
+        self._note(row, turns, start)
+
+    def turns(self, row: int) -> list[Turn]:
+        if row not in self:
+            return []
+        with self.path.open("rb") as file:
+            file.seek(self._starts[row])
+            return (self._read_row(file) or (row, []))[1]

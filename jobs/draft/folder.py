@@ -1,0 +1,150 @@
+"""The standard DFlash folder: a new drafter's config, writing the folder, and reading anyone's strictly."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import Qwen3Config
+
+from jobs.draft.model import Drafter
+from jobs.draft.settings import DraftSettings
+from shared.data.decoding import read_text
+from shared.device import Compute
+from shared.errors import InputError, OutsideError
+from shared.files import remove, write_json
+from shared.models import ModelSource
+
+_ARCHITECTURE = "DFlashDraftModel"
+_KNOWN_KEYS = {"mask_token_id", "target_layer_ids", "block_size"}
+_NEUTRAL = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": None}
+_MOST_KV_HEADS = 8
+
+
+def default_taps(depth: int, layers: int) -> list[int]:
+    if layers == 1 or depth < 5:
+        return [min(depth // 2, depth - 2)]
+    return sorted({round(1 + layer * (depth - 4) / (layers - 1)) for layer in range(layers)})
+
+
+def _mask_token(source: ModelSource) -> int:
+    tokenizer, spare = source.tokenizer, source.config.vocab_size - 1
+    if tokenizer is None:
+        return int(spare)
+    if tokenizer.mask_token_id is not None:
+        return int(tokenizer.mask_token_id)
+    if (beyond := max(tokenizer.get_vocab().values()) + 1) <= spare:
+        return int(beyond)
+    template, added = str(tokenizer.chat_template), tokenizer.added_tokens_decoder.items()
+    unused = [id_ for id_, token in added if token.special and token.content not in template]
+    return int(max(set(unused) - set(source.stop_ids), default=spare))
+
+
+def new_config(settings: DraftSettings, source: ModelSource) -> Any:
+    target = source.config
+    hidden, heads = target.hidden_size, target.num_attention_heads
+    kv_heads = getattr(target, "num_key_value_heads", None) or heads
+    # Latent attention has no plain head width.
+    width = 128 if getattr(target, "kv_lora_rank", None) else getattr(target, "head_dim", None) or hidden // heads
+    theta = (getattr(target, "rope_parameters", None) or {}).get("rope_theta", 1e6)
+    mask_id = _mask_token(source) if settings.mask_token_id is None else settings.mask_token_id
+    taps = settings.taps or default_taps(target.num_hidden_layers, settings.draft_layers)
+    config = Qwen3Config(
+        architectures=[_ARCHITECTURE],
+        vocab_size=target.vocab_size,
+        hidden_size=hidden,
+        intermediate_size=settings.draft_mlp
+        or min(getattr(target, "intermediate_size", None) or 4 * hidden, 4 * hidden),
+        num_hidden_layers=settings.draft_layers,
+        num_attention_heads=heads,
+        num_key_value_heads=_MOST_KV_HEADS if kv_heads % _MOST_KV_HEADS == 0 else kv_heads,
+        head_dim=width,
+        max_position_embeddings=getattr(target, "max_position_embeddings", settings.max_length),
+        rope_parameters={"rope_type": "default", "rope_theta": theta},
+        block_size=settings.block_size,
+        num_target_layers=target.num_hidden_layers,
+        dflash_config={"mask_token_id": mask_id, "target_layer_ids": taps},
+    )
+    _check_fit(config, target, "--taps", "--mask-token-id")
+    return config
+
+
+def _check_fit(config: Any, target: Any, taps_name: str, mask_name: str) -> None:
+    taps, mask_id, depth = (
+        *map(config.dflash_config.get, ("target_layer_ids", "mask_token_id")),
+        target.num_hidden_layers,
+    )
+    # The last layer's output is normed in transformers and not in the engines.
+    valid = isinstance(taps, list) and taps and all(type(tap) is int and 0 <= tap <= depth - 2 for tap in taps)
+    if not valid or taps != sorted(set(taps)):
+        raise InputError(f"{taps_name} is {taps}. --model has {depth} layers: name rising ones from 0 to {depth - 2}.")
+    if type(mask_id) is not int or not 0 <= mask_id < target.vocab_size:
+        raise InputError(f"{mask_name} is {mask_id}. Name one of the {target.vocab_size} tokens of --model.")
+
+
+def save_drafter(folder: Path, config: Any, tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
+    partial = folder.with_name(f"{folder.name}.partial")
+    remove(partial)
+    partial.mkdir()
+    try:
+        stored = {name: tensor.to(dtype).contiguous() for name, tensor in tensors.items()}
+        save_file(stored, partial / "model.safetensors", {"format": "pt"})
+    except SafetensorError as error:
+        raise OutsideError(f"Cannot write in {partial}: {error}. Free some disk space and run again.") from error
+    name = str(dtype).removeprefix("torch.")
+    # Readers on transformers 4 look for these three, and would fall back to defaults without a word.
+    older = {"rope_theta": config.rope_parameters["rope_theta"], "rope_scaling": None, "torch_dtype": name}
+    write_json(partial / "config.json", config.to_diff_dict() | older | {"dtype": name})
+    (partial / "model.safetensors").chmod((partial / "config.json").stat().st_mode)  # for a server of another user
+    partial.replace(folder)
+
+
+def read_config(folder: Path, target: Any) -> Any:
+    path = folder / "config.json"
+    try:
+        fields = dict(json.loads(read_text(path)))
+        own, architectures = dict(fields.get("dflash_config") or {}), fields.get("architectures")
+        if architectures != [_ARCHITECTURE]:
+            raise InputError(f"{path} is of {architectures}. Name a folder of the architecture {_ARCHITECTURE}.")
+        extras = [key for key, value in own.items() if key not in _KNOWN_KEYS and value != _NEUTRAL.get(key)]
+        if extras := extras + [key for key, value in _NEUTRAL.items() if fields.get(key, value) != value]:
+            raise InputError(f"{path} uses {', '.join(extras)}, which draft does not implement. It reads plain DFlash.")
+        own = {key: own.get(key, fields.get(key)) for key in _KNOWN_KEYS}
+        if own["target_layer_ids"] is None:
+            own["target_layer_ids"] = default_taps(target.num_hidden_layers, fields["num_hidden_layers"])
+        block_size = int(own.pop("block_size") or 16)
+        config = Qwen3Config.from_dict(fields | {"dflash_config": own, "block_size": block_size})
+    except InputError:
+        raise
+    except Exception as error:  # the config's validators raise types of their own
+        raise InputError(f"{path} is not a drafter's config: {error!r:.200}. Copy it again.") from error
+    if block_size < 2:
+        raise InputError(f"{path} has a block_size of {block_size}. A block has at least 2 tokens.")
+    wanted = {"hidden_size": target.hidden_size, "vocab_size": target.vocab_size}
+    for key, value in (wanted | {"num_target_layers": target.num_hidden_layers}).items():
+        if getattr(config, key, value) != value:
+            raise InputError(
+                f"{path} has {key} {getattr(config, key)}, and --model {value}. Name the drafter's target."
+            )
+    _check_fit(config, target, f"target_layer_ids in {path}", f"mask_token_id in {path}")
+    return config
+
+
+def load_drafter(folder: Path, target: Any, compute: Compute) -> Drafter:
+    """The engines skip a misnamed tensor and then accept little, so here every name and shape must match."""
+    drafter = Drafter(read_config(folder, target))
+    try:
+        tensors = {name: x for path in sorted(folder.glob("*.safetensors")) for name, x in load_file(path).items()}
+    except SafetensorError as error:
+        raise InputError(f"The weights in {folder} are damaged: {error}. Copy them again.") from error
+    shapes = {name: tensor.shape for name, tensor in drafter.state_dict().items()}
+    for name in sorted(shapes.keys() | tensors.keys()):
+        if name not in shapes:
+            raise InputError(f"{folder} has the tensor {name}, which plain DFlash lacks.")
+        if name not in tensors or tensors[name].shape != shapes[name]:
+            raise InputError(f"{folder} lacks {name} in the shape {list(shapes[name])}, as safetensors. Copy it again.")
+    drafter.load_state_dict({name: tensor.to(compute.dtype) for name, tensor in tensors.items()}, assign=True)
+    return drafter.to(compute.device).eval().requires_grad_(False)

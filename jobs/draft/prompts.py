@@ -1,0 +1,139 @@
+"""The prepare stage: rows become prompts to train on, to choose the best step by, and to hold out."""
+
+import itertools
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from jobs.draft.settings import PROMPTS, DraftSettings
+from shared.data.encoder import Encoder
+from shared.data.row import Message, Row, Tally, UnusableRowError
+from shared.data.sources import SAMPLES, Source, find_source
+from shared.data.store import RowStore
+from shared.errors import InputError
+from shared.files import atomic, write_json
+
+PROMPTS_FORMAT = 1
+TRAIN, VALIDATION, HELD_OUT = "train", "validation", "held_out"
+_SUMMARY = "checkpoint/prepared.json"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: int  # its line in the file, from 0
+    part: str
+    where: str
+    ids: list[int]  # up to the first answer
+    messages: list[Message] | None = None
+    tools: list[Any] | None = None
+    answer: list[int] | None = None  # where the data is token ids
+
+
+@dataclass(frozen=True)
+class Prompts:
+    path: Path
+    counts: Counter[str]  # by part
+    tallies: dict[str, Tally]  # by flag
+    answered: bool  # every row came with an answer in token ids
+
+    def of(self, *parts: str) -> Iterator[Prompt]:
+        with self.path.open(encoding="utf-8") as file:
+            for fields in map(json.loads, file):
+                if fields.pop("format") == PROMPTS_FORMAT and fields["part"] in parts:
+                    yield Prompt(**fields)
+
+    def kept_in(self, folder: Path) -> "Prompts":
+        if self.path != folder / PROMPTS:
+            with atomic(folder / PROMPTS) as partial:
+                shutil.copyfile(self.path, partial)
+            tallies = {name: [tally.rows, tally.losses()] for name, tally in self.tallies.items()}
+            summary = {"counts": self.counts, "tallies": tallies, "answered": self.answered}
+            write_json(folder / _SUMMARY, {"format": PROMPTS_FORMAT, **summary})
+        return replace(self, path=folder / PROMPTS)
+
+
+def answer_places(messages: list[Message]) -> list[int]:
+    """How many messages come before each answer that the target is to write."""
+    places = []
+    for place, (last, following) in enumerate(itertools.zip_longest(messages, messages[1:], fillvalue={}), 1):
+        if last["role"] in ("user", "tool") and following.get("role") != "tool" and following.get("weight", 1):
+            places.append(place)
+    return places
+
+
+def find_sources(settings: DraftSettings) -> dict[str, Source]:
+    sources = {"--data": find_source(settings.data or str(SAMPLES / "prompts.jsonl"))}
+    return sources | ({"--eval-data": find_source(settings.eval_data)} if settings.eval_data else {})
+
+
+def prepared_earlier(settings: DraftSettings) -> Prompts | None:
+    """What `--out` holds. Opening the run then makes sure that it came from the same settings and inputs."""
+    folder = Path(settings.out or "").expanduser()
+    if not settings.out or settings.overwrite or settings.dry_run or not (folder / PROMPTS).exists():
+        return None
+    try:
+        saved = json.loads((folder / _SUMMARY).read_bytes())
+    except (OSError, ValueError):
+        return None
+    tallies = {name: Tally.restored(*each) for name, each in saved["tallies"].items()}
+    return Prompts(folder / PROMPTS, Counter(saved["counts"]), tallies, saved["answered"])
+
+
+def prepare(settings: DraftSettings, sources: dict[str, Source], encoder: Encoder, limit: int, path: Path) -> Prompts:
+    """A prompt leaves room for an answer within `limit` tokens."""
+    stores = {name: RowStore(source, settings.columns) for name, source in sources.items()}
+    store, held = stores["--data"], stores.get("--eval-data", stores["--data"])
+    if held is not store:
+        store.exclude(held)
+    share = min(settings.eval_rows, max(1, store.questions() // 10))
+
+    def usable(rows: Iterator[Row], tally: Tally) -> Iterator[Prompt]:
+        for row in rows:
+            try:
+                yield _prompt(row, encoder, limit)
+            except UnusableRowError as error:
+                tally.drop(str(error), row.where)
+
+    def one_of_each_question(source: RowStore) -> Iterator[Prompt]:
+        while rows := source.take_question():
+            for row in rows[1:]:
+                source.tally.drop("its prompt is also in the held-out data", row.where)
+            yield from usable(iter(rows[:1]), source.tally)
+
+    wanted = {
+        HELD_OUT: (one_of_each_question(held), settings.eval_rows if settings.drafter or held is not store else share),
+        VALIDATION: (one_of_each_question(store), 0 if settings.drafter else share),
+        TRAIN: (usable(store.shuffled(""), store.tally), 0 if settings.drafter else settings.rows),
+    }
+    counts, answered = Counter[str](), True
+    with path.open("w", encoding="utf-8") as file:
+        for part, (prompts, count) in wanted.items():
+            for prompt in itertools.islice(prompts, count):
+                fields = {"format": PROMPTS_FORMAT, **vars(prompt), "id": counts.total(), "part": part}
+                file.write(json.dumps(fields) + "\n")
+                counts[part] += 1
+                answered &= part == HELD_OUT or bool(prompt.answer)
+    if len(counts) < (1 if settings.drafter else 3):
+        losses = "; ".join(line for each in stores.values() for line in each.tally.lines())
+        raise InputError(
+            f"{store.source.name} leaves too few usable prompts: training, choosing the best step and evaluation each "
+            f"need one of their own. {losses or 'Add rows'}."
+        )
+    return Prompts(path, counts, {name: each.tally for name, each in stores.items()}, answered)
+
+
+def _prompt(row: Row, encoder: Encoder, limit: int) -> Prompt:
+    if row.messages is None:
+        example = encoder.encode(row, limit)[0]
+        ids = row.prompt_ids or example.opening
+    elif places := answer_places(row.messages):
+        ids = encoder.prompt(row.messages[: places[0]], row.tools, row.where)
+    else:
+        raise UnusableRowError("all its answers have the weight 0")
+    if len(ids) > limit - 2:
+        raise UnusableRowError(f"its prompt leaves no room for an answer in {limit} tokens")
+    return Prompt(0, "", row.where, ids, row.messages, row.tools, row.answer_ids)

@@ -1,0 +1,108 @@
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Field, model_validator
+
+from shared.engines.settings import EngineSettings
+from shared.settings import AS_LIST, AS_SORTED_LIST, AnyCase
+from shared.training.settings import TrainingSettings
+
+PROMPTS, ANSWERS, DRAFTER = "prompts.jsonl", "regenerated.jsonl", "drafter"
+Stage = Literal["prepare", "regenerate", "train", "evaluate"]
+_EVALUATION = ("stages", "min_acceptance", "eval_tokens", "eval_temperature", "timed_prompts")
+_SERVING = ("server", "api_key_file", "engine_args", "start_minutes", "request_minutes", "concurrency", "retries")
+
+
+class DraftSettings(TrainingSettings, EngineSettings):
+    """Train a DFlash drafter on a model's own answers, and measure it by real speculative decoding."""
+
+    REOPENS = True
+    FREE_TO_CHANGE = (*TrainingSettings.FREE_TO_CHANGE, *_EVALUATION, *_SERVING, "max_failed", "cache_states")
+    SMOKE = {
+        "rows": 24,
+        "eval_rows": 3,
+        "max_new_tokens": 16,
+        "eval_tokens": 16,
+        "block_size": 4,
+        "max_steps": 12,
+        "timed_prompts": 2,
+        "min_acceptance": 1,
+    }
+
+    stages: Annotated[list[Annotated[Stage, AnyCase]], Field(min_length=1), AS_LIST] = list(get_args(Stage))
+    """Which to run. Repeat the command with the same --out and other stages to go on."""
+    rows: int | None = Field(None, ge=1)
+    """Train on at most this many rows. Default: all."""
+    eval_rows: int = Field(48, ge=1)
+    """Prompts to hold out for evaluation, and as many again to choose the best step; at most a tenth of --data each."""
+    max_length: int = Field(3072, ge=4, le=2**20)
+    """Tokens of a conversation that are trained on."""
+
+    engine: Annotated[Literal["transformers", "sglang"], AnyCase] = "transformers"
+    """What regenerates the answers, without --server."""
+    tp: int = Field(1, ge=1, le=64)
+    """GPUs that the target is spread over, by SGLang and for evaluation."""
+    concurrency: int = Field(64, ge=1, le=4096)
+    """Rows that are answered at once."""
+    temperature: float = Field(0.0, ge=0, le=5)
+    """Of the regenerated answers; 0 is greedy."""
+    max_new_tokens: int = Field(96, ge=2, le=2**20)
+    """The longest regenerated answer."""
+    retries: int = Field(5, ge=0, le=100)
+    """Further tries of a request that failed, with growing waits."""
+    max_failed: float = Field(0.02, ge=0, lt=1)
+    """Stop when more than this share of the rows has failed."""
+
+    draft_layers: int = Field(2, ge=1, le=64)
+    """The drafter's depth."""
+    draft_mlp: int | None = Field(None, ge=8)
+    """The width of its MLPs. Default: the target's, up to four times its hidden size."""
+    taps: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1), *AS_SORTED_LIST] | None = None
+    """The target's layers that it reads, such as 1,14,28. Default: one for each of its own layers, evenly spread."""
+    block_size: int = Field(8, ge=2, le=64)
+    """Tokens of one round: the target's last one, and those drafted."""
+    mask_token_id: int | None = Field(None, ge=0)
+    """The token that fills a block. Default: the tokenizer's mask token, else a special one that it never needs."""
+    anchors: int = Field(64, ge=1, le=2**16)
+    """Blocks that are drawn from a row each time it is trained."""
+    weights: Annotated[Literal["gamma", "dpace"], AnyCase] = "gamma"
+    """How the places of a block count: by a fixed decay, or by D-PACE, which follows the drafter's confidence."""
+    gamma: float = Field(2.5, gt=0)
+    """Each place counts exp(-1 / gamma) times as much as the one before."""
+    softmax_tokens: int | None = Field(None, ge=16)
+    """Train against only this many common tokens, those of the row and a few random ones. Default: all."""
+    states_from: Annotated[Literal["transformers", "sglang"], AnyCase] = "transformers"
+    """What computes the target's hidden states for training."""
+    cache_states: bool | None = None
+    """Keep them on disk, or compute them each time. Default: on disk for several epochs, if they take under half of it."""
+    epochs: float = Field(6, gt=0, le=1e6)
+    """Passes over the training rows."""
+    batch_size: int = Field(2, ge=1)
+    """Rows in one step, over all GPUs."""
+    lr: float = Field(1.5e-3, gt=0, le=10)
+    """Peak learning rate of AdamW. It warms up, then falls along a cosine."""
+    warmup: float = Field(0.04, ge=0, lt=1)
+    """The share of the steps that warm up."""
+
+    drafter: str | None = Field(None, min_length=1)
+    """With --stages evaluate: the folder or hub name of any DFlash drafter."""
+    eval_tokens: int = Field(96, ge=2, le=2**20)
+    """The longest answer in evaluation."""
+    eval_temperature: float = Field(0.8, gt=0, le=5)
+    """Of the sampled evaluation."""
+    timed_prompts: int = Field(4, ge=1)
+    """Held-out prompts that are also sampled, and decoded plainly for the timing and the fp32 check."""
+    min_acceptance: float = Field(1.1, ge=1)
+    """Fail below this many tokens a round. A drafter that is never right has 1."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.drafter and {"regenerate", "train"} & set(self.stages):
+            raise ValueError("--drafter names a finished drafter. Add --stages evaluate.")
+        if self.server and self.engine == "sglang":
+            raise ValueError("--server names a running engine, and --engine sglang starts one. Leave out one of them.")
+        return self
+
+    def engine_to_start(self) -> str | None:
+        answers = self.engine == "sglang" and "regenerate" in self.stages
+        states = self.states_from == "sglang" and "train" in self.stages
+        return "sglang" if (answers or states) and not self.server else None

@@ -1,0 +1,175 @@
+"""The regenerate and train stages: what each needs started, and what it leaves in the run folder."""
+
+import gc
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from jobs.draft.answers import Answers
+from jobs.draft.blocks import possible_anchors
+from jobs.draft.conversation import Rules
+from jobs.draft.estimate import state_bytes
+from jobs.draft.folder import save_drafter
+from jobs.draft.model import Drafter
+from jobs.draft.prompts import TRAIN, VALIDATION, Prompts
+from jobs.draft.regenerate import answer_in_process, answer_on_server
+from jobs.draft.remote import Remote
+from jobs.draft.settings import ANSWERS, DRAFTER, DraftSettings
+from jobs.draft.states import StateCache, States, sglang_arguments, sglang_states
+from jobs.draft.target import Target, embedding_and_head
+from jobs.draft.task import BlockLoss, make_task
+from shared import console
+from shared.data.example import Example, join_turns
+from shared.data.example_file import ExampleFile
+from shared.data.row import Tally
+from shared.device import Compute
+from shared.engines.client import connect
+from shared.engines.server import Server, start_engine
+from shared.errors import InputError
+from shared.files import human_bytes
+from shared.models import ModelSource
+from shared.run import Run
+from shared.training.checkpoints import Progress, best_weights, read_progress
+from shared.training.loop import Trainer, train
+from shared.training.processes import on_each_rank
+from shared.training.ranks import Ranks
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@dataclass(frozen=True)
+class Stages:
+    settings: DraftSettings
+    source: ModelSource
+    config: Any  # the drafter's
+    run: Run
+
+    @property
+    def taps(self) -> list[int]:
+        return list(self.config.dflash_config["target_layer_ids"])
+
+    @property
+    def cache(self) -> StateCache:
+        return StateCache(self.run.checkpoint / "states")
+
+    def progress(self) -> Progress:
+        return read_progress(self.run.checkpoint, self.settings.shards)
+
+    def _caches(self, rows: int, tokens: int) -> bool:
+        settings, needed = self.settings, state_bytes(self.config, tokens)
+        held = sum(file.stat().st_size for file in self.cache.folder.glob("*/*"))
+        room = shutil.disk_usage(self.run.folder).free + held
+        if settings.cache_states and needed > room:
+            raise InputError(
+                f"The hidden states need {human_bytes(needed)} of disk, and {self.run.folder} has {human_bytes(room)}. "
+                "Add --no-cache-states, or lower --rows."
+            )
+        repeats = settings.total_steps(rows) > settings.steps_per_epoch(rows)
+        return bool(held or repeats) and needed < room / 2 if settings.cache_states is None else settings.cache_states
+
+    def _start_sglang(self, stack: ExitStack, compute: Compute, *arguments: str) -> Server:
+        self.source.weight_files()  # fetches them
+        given = ["--tp-size", str(self.settings.tp), "--random-seed", str(self.settings.seed), *arguments]
+        log = self.run.folder / "sglang.log"
+        return stack.enter_context(start_engine("sglang", self.source, str(compute.device), self.settings, log, given))
+
+    def regenerate(self, prompts: Prompts, rules: Rules, compute: Compute) -> Tally:
+        """Returns the rows that failed. The file gets its final name when every row has had its turn."""
+        settings, path = self.settings, self.run.checkpoint / ANSWERS
+        if (self.run.folder / ANSWERS).exists():
+            (self.run.folder / ANSWERS).replace(path)
+        answers, failed = (
+            Answers(path, prompts.counts.total()),
+            Tally(prompts.counts[TRAIN] + prompts.counts[VALIDATION]),
+        )
+        rows, missing = prompts.of(VALIDATION, TRAIN), failed.rows - answers.counts["rows_regenerated"]
+        # Rows that failed get another try, but not once training has counted on the others.
+        if missing and not self.progress().step:
+            with ExitStack() as stack:
+                if settings.server or settings.engine == "sglang":
+                    server = None if settings.server else self._start_sglang(stack, compute)
+                    remote = Remote(connect(settings, server.url if server else settings.server or ""), rules, settings)
+                    work = answer_on_server(rows, answers, remote, rules, settings, failed, server)
+                else:
+                    tokens = sum(len(each.ids) + settings.max_new_tokens for each in prompts.of(VALIDATION, TRAIN))
+                    keeps = settings.states_from == "transformers" and self._caches(prompts.counts[TRAIN], tokens)
+                    target = Target.load(self.source, settings, self.taps if keeps else (), compute)
+                    work = answer_in_process(rows, answers, target, rules, settings, self.cache if keeps else None)
+                stack.callback(work.close)
+                for _ in console.track(range(missing), "Regenerating"):
+                    next(work)
+        path.replace(self.run.folder / ANSWERS)
+        return failed
+
+    def examples(self, prompts: Prompts, answers: Answers | None, part: str, tally: Tally) -> ExampleFile:
+        """Without `answers`, those of the data."""
+        limit = self.settings.max_length
+
+        def each() -> Iterator[Example]:
+            for prompt in prompts.of(part):
+                given = [(prompt.ids, prompt.answer or [])]
+                turns = [(turn.prompt, turn.answer) for turn in answers.turns(prompt.id)] if answers else given
+                whole = join_turns(turns)
+                cut = [Example(example.ids[:limit], example.is_answer[:limit]) for example in whole]
+                yield from (usable := [example for example in cut if possible_anchors(example)])
+                if turns and not usable:
+                    tally.drop("its answer is a single token, which leaves nothing to draft", prompt.where)
+                elif cut != whole:
+                    tally.cut(f"it is longer than --max-length {limit}", prompt.where)
+
+        if not (found := ExampleFile(self.run.cache / part, each())):
+            raise InputError(f"No {part} row has an answer of two tokens or more. Use prompts with longer answers.")
+        return found
+
+    def train(self, rows: ExampleFile, validation: ExampleFile, compute: Compute) -> None:
+        """Leaves the best drafter in the checkpoint folder, unless training diverged at once."""
+        settings, url = self.settings, None
+        cached = self._caches(len(rows), int(rows.lengths().sum() + validation.lengths().sum()))
+        contexts = (example.ids[:-1] for part in (validation, rows) for example in part)
+        with ExitStack() as stack:
+            if not cached or any(self.cache.get(ids) is None for ids in contexts):
+                if settings.states_from == "sglang":
+                    url = settings.server or self._start_sglang(stack, compute, *sglang_arguments(self.taps)).url
+                if cached:
+                    self._fill_cache(self._fresh_states(url, compute), rows, validation)
+                    stack.close()  # training needs the memory
+                    free_memory()
+            on_each_rank(partial(self._train_rank, rows, validation, cached, url), settings.gpus, compute)
+
+    def _fresh_states(self, url: str | None, compute: Compute, spread: bool = True) -> States:
+        if url:
+            return partial(
+                sglang_states, connect(self.settings, url), self.taps, self.config.hidden_size, self.settings.retries
+            )
+        return Target.load(self.source, self.settings, self.taps, compute, spread).states
+
+    def _fill_cache(self, fresh: States, *parts: ExampleFile) -> None:
+        for part in parts:
+            for example in console.track(part, "Hidden states"):
+                if self.cache.get(example.ids[:-1]) is None:
+                    self.cache.put(example.ids[:-1], fresh(example.ids[:-1]))
+
+    def _train_rank(
+        self, rows: ExampleFile, validation: ExampleFile, cached: bool, url: str | None, compute: Compute
+    ) -> None:
+        settings, ranks = self.settings, Ranks(compute, self.settings.sharding)
+        states = self.cache.require if cached else self._fresh_states(url, compute, spread=False)
+        drafter = Drafter(self.config)
+        drafter.recompute = settings.recompute
+        loss = BlockLoss(drafter, embedding_and_head(self.source, compute), settings, compute)
+        loss.initialise(rows, states)
+        if not (progress := self.progress()).finished:
+            train(Trainer(make_task(loss, states), settings, ranks), rows, validation, progress, self.run)
+        if ranks.index == 0 and progress.best_loss is not None:
+            weights = loss.exported(dict(best_weights(self.run.checkpoint, progress, settings.shards)))
+            # The engines run a drafter in its target's precision.
+            dtype = getattr(self.source.config, "dtype", None) or torch.bfloat16
+            save_drafter(self.run.checkpoint / DRAFTER, self.config, weights, dtype)

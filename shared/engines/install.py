@@ -1,0 +1,114 @@
+"""An engine's own environment. `python -m shared.engines.install sglang` builds it, once, outside the checkout."""
+
+import fcntl
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from shared import console
+from shared.errors import InputError, JobError, OutsideError
+
+VERSIONS = {"sglang": "0.5.23", "vllm": "0.33.0"}
+_STAMP = "installed.txt"
+# Both engines' wheels ask for CUDA packages. On a CPU they run without them, on the stand-ins in cpu/.
+_CPU_TORCH, _CPU_TORCHVISION = "torch==2.13.0", "torchvision==0.28.0"
+_SGLANG_NEEDS = """
+    transformers==5.19.0 tokenizers==0.23.2 compressed-tensors==0.18.0 openai==2.8.0 openai-harmony==0.0.4 aiohttp
+    anthropic cffi dill einops fastapi gguf IPython jsonschema msgspec numpy orjson packaging partial_json_parser pillow
+    prometheus-client psutil pybase64 pydantic python-multipart pyzmq requests scipy sentencepiece setproctitle tiktoken
+    triton uvicorn uvloop xxhash zstandard
+"""
+_SGLANG_ALONE = ("xgrammar==0.2.7", "apache-tvm-ffi==0.1.11", "soundfile==0.13.1")
+_VLLM_GPU_ONLY = re.compile(
+    "torch|pynv|nvidia|nvtx|flashinfer|apache-tvm|tilelang|quack|tokenspeed|humming|fastsafetensors|instanttensor", re.I
+)
+
+
+def _folder(engine: str, on_gpu: bool) -> Path:
+    cache = os.environ.get("STROP_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "strop")
+    return Path(cache, "engines", f"{engine}-{VERSIONS[engine]}-{'gpu' if on_gpu else 'cpu'}").absolute()
+
+
+def has_gpu() -> bool:
+    return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd"))
+
+
+def find_python(engine: str, on_gpu: bool) -> Path | None:
+    """The interpreter that can run the engine: that of its own environment, or this one, as in the images."""
+    if (_folder(engine, on_gpu) / _STAMP).exists():
+        return _folder(engine, on_gpu) / "bin/python"
+    return Path(sys.executable) if on_gpu and importlib.util.find_spec(engine) else None
+
+
+def require_python(engine: str, on_gpu: bool) -> Path:
+    if not (python := find_python(engine, on_gpu)):
+        raise InputError(
+            f"{engine} is not installed for {'a GPU' if on_gpu else 'the CPU'}. Run `python -m shared.engines.install "
+            f"{engine}{'' if on_gpu else ' --cpu'}`, which `make` does by itself, or name a running one with --server."
+        )
+    return python
+
+
+def install(engine: str, on_gpu: bool) -> None:
+    if find_python(engine, on_gpu):
+        return
+    if on_gpu and Path("/dev/kfd").exists():
+        raise InputError(f"PyPI has no {engine} for AMD GPUs. Add RUNNER=docker GPU=amd, or name one with --server.")
+    folder = _folder(engine, on_gpu)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if (folder / _STAMP).exists():
+            return
+        console.say(f"Installing {engine} {VERSIONS[engine]} into {folder}. This takes a few minutes, once.")
+        shutil.rmtree(folder, ignore_errors=True)
+        _run(sys.executable, "-m", "venv", folder)
+        if on_gpu:
+            _pip(folder, f"{engine}=={VERSIONS[engine]}")
+        else:
+            _install_for_cpu(engine, folder)
+        (folder / _STAMP).write_text(VERSIONS[engine])
+
+
+def _install_for_cpu(engine: str, folder: Path) -> None:
+    [packages] = folder.glob("lib/*/site-packages")
+    _pip(folder, "--no-deps", f"{engine}=={VERSIONS[engine]}")
+    needs = _SGLANG_NEEDS.split()
+    if engine == "vllm":
+        [wheel] = metadata.distributions(name=engine, path=[str(packages)])
+        needs = [need for need in wheel.requires or () if "extra ==" not in need and not _VLLM_GPU_ONLY.match(need)]
+    _pip(folder, _CPU_TORCH, *needs)
+    _pip(folder, "--no-deps", _CPU_TORCHVISION, *(_SGLANG_ALONE if engine == "sglang" else ()))
+    # Beside a CPU build of torch, torchvision's operators do not load, and these two lines fail its whole import.
+    shapes = packages / "torchvision/_meta_registrations.py"
+    shapes.write_text(re.sub(r'.*register_fake\("torchvision::q?nms"\).*\n', "", shapes.read_text()))
+
+
+def _pip(folder: Path, *arguments: str) -> None:
+    _run(folder / "bin/python", "-m", "pip", "--disable-pip-version-check", "install", "--no-compile", *arguments)
+
+
+def _run(*command: str | Path) -> None:
+    process = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    if process.returncode:
+        raise OutsideError(f"The installation failed. Check the network and the disk.\n{process.stdout[-2000:]}")
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        if not arguments or arguments[0] not in VERSIONS or arguments[1:] not in ([], ["--cpu"]):
+            raise InputError("Usage: python -m shared.engines.install sglang|vllm [--cpu]")
+        install(arguments[0], has_gpu() and not arguments[1:])
+    except JobError as error:
+        console.error(str(error))
+        return error.exit_code
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
