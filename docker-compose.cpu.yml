@@ -9,4 +9,6 @@ x-cpu: &cpu
 services:
   qat: *cpu
   sft: *cpu
+  draft: *cpu
+  live: *cpu
   bench: *cpu

@@ -11,4 +11,6 @@ x-rocm: &rocm
 services:
   qat: *rocm
   sft: *rocm
+  draft: *rocm
+  live: *rocm
   bench: *rocm

@@ -17,6 +17,7 @@ x-job: &job
   environment:
     RUN_AS_OWNER_OF: /workspace/runs
     HF_TOKEN:
+    STROP_API_KEY:
   volumes:
     - ./runs:/workspace/runs
     - ${DATA_DIR:-./data}:/workspace/data:ro
@@ -36,6 +37,12 @@ services:
   sft:
     <<: *job
     entrypoint: [strop-entrypoint, sft]
+  draft:
+    <<: *job
+    entrypoint: [strop-entrypoint, draft]
+  live:
+    <<: *job
+    entrypoint: [strop-entrypoint, live]
   bench:
     <<: *job
     entrypoint: [strop-entrypoint, bench]

@@ -18,7 +18,7 @@ from shared.files import sha256
 from shared.settings import JobSettings
 from shared.tiny import save_tiny_model
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -58,7 +58,7 @@ class ModelSource:
         """What a resumed run compares, to know that this is still the same model."""
         if self.revision:
             return {self.name: self.revision}
-        files = {file for pattern in (*_SMALL_FILES, "*.safetensors") for file in self.folder.glob(pattern)}
+        files = {file for pattern in (*SMALL_FILES, "*.safetensors") for file in self.folder.glob(pattern)}
         return {str(file): sha256(file) for file in sorted(files)}
 
 
@@ -70,7 +70,7 @@ def find_folder(name: str, flag: str, patterns: list[str]) -> Path:
 
 def open_model(name: str, trust_remote_code: bool = False, check_tokenizer: bool = True) -> ModelSource:
     transformers.logging.set_verbosity_error()
-    folder = find_folder(name, "--model", _SMALL_FILES + ["*.py"] * trust_remote_code)
+    folder = find_folder(name, "--model", SMALL_FILES + ["*.py"] * trust_remote_code)
     revision = None if folder == Path(name).expanduser().resolve() else folder.name
     if not (folder / "config.json").is_file():
         hint = " A GGUF file goes in --student." if name.endswith(".gguf") else ""

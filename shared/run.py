@@ -104,6 +104,6 @@ def finish_dry_run(job: str, settings: JobSettings, inputs: dict[str, str], hard
     """A dry run leaves a report only where `--out` asks for one."""
     if not settings.out:
         print_summary(report)
-        return 0
+        return 0 if report.passed else EXIT_CHECK
     with open_run(job, settings, inputs, hardware, ()) as run:
         return run.finish(report, {})

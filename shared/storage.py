@@ -1,10 +1,12 @@
 """Tensors on disk: checkpoints, and mapped scratch space that the kernel may page out."""
 
+import itertools
 import json
 import math
 import mmap
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from shared.errors import OutsideError
 from shared.files import atomic
 
 CHECKPOINT_FORMAT = "1"
+_PIECE_BYTES = 2**31
 
 
 def scratch_tensor(folder: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -40,6 +43,29 @@ def save_checkpoint(path: Path, tensors: dict[str, Tensor], **notes: Any) -> Non
             save_file(on_cpu, partial, {"format": CHECKPOINT_FORMAT, "notes": json.dumps(notes)})
         except SafetensorError as error:
             raise OutsideError(f"Cannot write {path}: {error}. Free some disk space and run again.") from error
+
+
+def save_pieces(stem: Path, tensors: Mapping[str, Tensor]) -> None:
+    """As STEM-0.safetensors and so on, because a file's tensors pass through host memory together."""
+    pieces: dict[int, dict[str, Tensor]] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        pieces.setdefault(size // _PIECE_BYTES, {})[name] = tensor
+        size += tensor.nbytes
+    for number, piece in enumerate(pieces.values()):
+        save_checkpoint(Path(f"{stem}-{number}.safetensors"), piece, last=number == len(pieces) - 1)
+
+
+def load_pieces(stem: Path) -> dict[str, Tensor] | None:
+    """None unless all of them are whole."""
+    tensors: dict[str, Tensor] = {}
+    for number in itertools.count():
+        if not (saved := load_checkpoint(Path(f"{stem}-{number}.safetensors"))):
+            return None
+        tensors |= saved[0]
+        if saved[1]["last"]:
+            break
+    return tensors
 
 
 def load_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:

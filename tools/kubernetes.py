@@ -44,7 +44,7 @@ def manifests(submission: Submission, name: str) -> dict[str, Any]:
     # Kubernetes would expand $(NAME) in an argument; $$ stands for a plain dollar sign.
     container["args"] += [f"{flag(field)}={value.replace('$', '$$')}" for field, value in values.items()]
     limits = container["resources"]["limits"]
-    gpus = getattr(submission.settings, "gpus", 1)
+    gpus = max(getattr(submission.settings, name, 1) for name in ("gpus", "tp"))
     limits.update({resource: gpus for resource in limits if resource.endswith("/gpu")})
     container["image"] = submission.placement.get("IMAGE", container["image"])
     return found

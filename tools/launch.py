@@ -4,6 +4,8 @@ import os
 import sys
 
 from shared import console
+from shared.engines.install import has_gpu, install
+from shared.engines.settings import API_KEY_VARIABLE, EngineSettings
 from shared.errors import InputError, JobError, did_you_mean
 from shared.flags import parse_settings
 from shared.settings import ENV_PREFIX, flag
@@ -20,8 +22,8 @@ def launch(job: str, variables: dict[str, str]) -> None:
     if runner not in _PLACEMENT:
         raise InputError(f"RUNNER is {runner!r}. Choose from {', '.join(_PLACEMENT)}.")
     placement = {name: value for name in _PLACEMENT[runner] if (value := variables.pop(name, ""))}
-    if "HF_TOKEN" in variables:
-        os.environ["HF_TOKEN"] = variables.pop("HF_TOKEN")
+    for secret in variables.keys() & {"HF_TOKEN", API_KEY_VARIABLE}:
+        os.environ[secret] = variables.pop(secret)
     kind = settings_class(job)
     if variables.pop("HELP", ""):
         parse_settings(job, kind, ["--help"])
@@ -39,6 +41,10 @@ def launch(job: str, variables: dict[str, str]) -> None:
     values = {name: value for name, value in values.items() if value}
     flags = [f"{flag(name)}={value}" for name, value in values.items()]
     if runner == "local":
+        if issubclass(kind, EngineSettings):
+            settings = parse_settings(job, kind, flags)
+            if engine := settings.engine_to_start():
+                install(engine, has_gpu() and settings.device != "cpu")
         os.execv(sys.executable, [sys.executable, "-m", "jobs", job, *flags])
     # A mistake shows here, and not after an image was pulled and a GPU waited for.
     submission = Submission(job, values, placement, parse_settings(job, kind, flags))

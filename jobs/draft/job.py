@@ -29,8 +29,7 @@ from shared.run import finish_dry_run, open_run
 from shared.training.loop import finite_check
 from shared.training.processes import check_gpus
 
-_HEADLINE = ("acceptance_length", "acceptance_length_sampled", "speedup", "lookup_acceptance_length", "lookup_speedup")
-_HEADLINE += ("rows_regenerated", "rows_cut_off", "rows_failed", "anchors_per_second")
+_HEADLINE = ("acceptance_length", "acceptance_length_sampled", "speedup", "lookup_acceptance_length", "lookup_speedup", "rows_regenerated", "rows_cut_off", "rows_failed", "anchors_per_second")
 
 
 def run(settings: DraftSettings) -> int:
@@ -123,8 +122,8 @@ def _check_stages(settings: DraftSettings, prompts: Prompts) -> None:
 
     if "train" in settings.stages and not ("regenerate" in settings.stages or prompts.answered or held(ANSWERS)):
         raise InputError(
-            "A drafter must learn from its target's own answers. Add regenerate to --stages, name the run that has them "
-            f"with --out, or give its {ANSWERS} as --data."
+            "A drafter must learn from its target's own answers. Add regenerate to --stages, name the run that has "
+            f"them with --out, or give its {ANSWERS} as --data."
         )
     if "evaluate" in settings.stages and not (
         "train" in settings.stages or settings.drafter or held(DRAFTER, f"checkpoint/{DRAFTER}")
@@ -154,11 +153,11 @@ def _describe(settings: DraftSettings, source: ModelSource, config: Any, prompts
         console.warn(warning)
     console.say(
         f"A drafter of {config.num_hidden_layers} layers and {estimate.drafter_parameters(config):,} weights for "
-        f"{source.name}, on its layers {config.dflash_config['target_layer_ids']} in blocks of {config.block_size}; {compute}"
+        f"{source.name}, on its layers {config.dflash_config['target_layer_ids']} in blocks of {config.block_size}"
     )
     counts = ", ".join(f"{prompts.counts[part]} {part.replace('_', '-')}" for part in (TRAIN, VALIDATION, HELD_OUT))
     console.say(
-        f"Prompts from {settings.data or 'the built-in sample'}: {counts}. Stages: {', '.join(settings.stages)}"
+        f"Prompts from {settings.data or 'the built-in sample'}: {counts}. {', '.join(settings.stages)} on {compute}"
     )
 
 

@@ -59,7 +59,7 @@ class Prompts:
 def answer_places(messages: list[Message]) -> list[int]:
     """How many messages come before each answer that the target is to write."""
     places = []
-    for place, (last, following) in enumerate(itertools.zip_longest(messages, messages[1:], fillvalue={}), 1):
+    for place, (last, following) in enumerate(itertools.pairwise([*messages, Message()]), 1):
         if last["role"] in ("user", "tool") and following.get("role") != "tool" and following.get("weight", 1):
             places.append(place)
     return places

@@ -9,7 +9,7 @@ from jobs.draft.settings import DraftSettings
 from shared.data.messages import read_messages
 from shared.data.row import Row, UnusableRowError
 from shared.engines.client import Client, RequestError
-from shared.errors import InputError, OutsideError
+from shared.errors import InputError
 
 _NATIVE, _COMPLETIONS, _CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
 
@@ -19,13 +19,7 @@ class Remote:
 
     def __init__(self, client: Client, rules: Rules, settings: DraftSettings) -> None:
         self._client, self._rules, self._settings = client, rules, settings
-        try:
-            listed = client.get("/v1/models")
-        except RequestError as error:
-            raise OutsideError(f"{error}. Start the server, or check --server.") from error
-        served = listed.get("data") if isinstance(listed, dict) else None
-        if not served or not isinstance(served, list):
-            raise InputError(f"{client.url}/v1/models lists no model. Name an OpenAI-compatible server with --server.")
+        served = client.models()
         chosen = next((each for each in served if each.get("id") == settings.model), served[0])
         self.model = chosen.get("id")
         self._context = chosen.get("max_model_len") or rules.context
@@ -38,7 +32,7 @@ class Remote:
         # The model's generation config would otherwise bring its own top-k and penalties.
         plain = {"temperature": self._settings.temperature, "top_p": 1.0}
         exact = plain | {"top_k": -1, "repetition_penalty": 1.0, "stop_token_ids": rules.stop_ids}
-        bodies = {
+        bodies: dict[str, dict[str, Any]] = {
             _NATIVE: {"input_ids": talk.asked, "sampling_params": exact | {"max_new_tokens": room}},
             _COMPLETIONS: exact | {"prompt": talk.asked, "return_token_ids": True, "skip_special_tokens": False},
             _CHAT: plain | {"messages": _plain(talk)} | ({"tools": talk.prompt.tools} if talk.prompt.tools else {}),
@@ -84,7 +78,7 @@ class Remote:
 
 def _plain(talk: Conversation) -> list[dict[str, Any]]:
     """The history as OpenAI's schema has it."""
-    messages = []
+    messages: list[dict[str, Any]] = []
     for message in talk.history:
         messages.append({key: message[key] for key in ("role", "content", "tool_call_id") if key in message})
         if calls := message.get("tool_calls"):

@@ -73,7 +73,7 @@ class DraftSettings(TrainingSettings, EngineSettings):
     states_from: Annotated[Literal["transformers", "sglang"], AnyCase] = "transformers"
     """What computes the target's hidden states for training."""
     cache_states: bool | None = None
-    """Keep them on disk, or compute them each time. Default: on disk for several epochs, if they take under half of it."""
+    """Keep them on disk. Default: for several epochs, if they take under half of the free space."""
     epochs: float = Field(6, gt=0, le=1e6)
     """Passes over the training rows."""
     batch_size: int = Field(2, ge=1)
@@ -105,4 +105,4 @@ class DraftSettings(TrainingSettings, EngineSettings):
     def engine_to_start(self) -> str | None:
         answers = self.engine == "sglang" and "regenerate" in self.stages
         states = self.states_from == "sglang" and "train" in self.stages
-        return "sglang" if (answers or states) and not self.server else None
+        return "sglang" if (answers or states) and not (self.server or self.dry_run) else None

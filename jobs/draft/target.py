@@ -24,7 +24,7 @@ _FEW_QUERIES = 64
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
-    """Given a mask, stock attention copies the whole cache for each query head. Here a group's heads read it together."""
+    """Given a mask, stock attention copies the whole cache for each query head. Here a group reads it once."""
     batch, heads, tokens, _ = query.shape
     if tokens > _FEW_QUERIES or (mask is None and tokens > 1) or (mask is not None and mask.shape[1] > 1):
         return sdpa_attention_forward(module, query, key, value, mask, **options)

@@ -52,6 +52,9 @@ spec:
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: strop-hub, key: token, optional: true}
+            - name: STROP_API_KEY
+              valueFrom:
+                secretKeyRef: {name: strop-engine, key: key, optional: true}
           volumeMounts:
             - {name: workspace, mountPath: /workspace}
             - {name: settings, mountPath: /etc/strop, readOnly: true}

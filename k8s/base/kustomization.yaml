@@ -7,6 +7,8 @@ resources:
   - storage.yaml
   - qat.yaml
   - sft.yaml
+  - draft.yaml
+  - live.yaml
   - bench.yaml
 patches:
   - path: every-job.yaml

@@ -55,6 +55,16 @@ class Client:
     def get(self, route: str, seconds: float = 10) -> Any:
         return self._request("GET", route, timeout=seconds)
 
+    def models(self) -> list[dict[str, Any]]:
+        try:
+            listed = self.get("/v1/models")
+        except RequestError as error:
+            raise OutsideError(f"{error}. Start the server, or check --server.") from error
+        served = listed.get("data") if isinstance(listed, dict) else None
+        if not (isinstance(served, list) and served and all(isinstance(each, dict) for each in served)):
+            raise InputError(f"{self.url}/v1/models lists no model. Name an OpenAI-compatible server with --server.")
+        return served
+
     def post(self, route: str, body: Any = None, retries: int = 0) -> Any:
         for attempt in range(retries):
             try:

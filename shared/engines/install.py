@@ -29,9 +29,13 @@ _VLLM_GPU_ONLY = re.compile(
 )
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "strop")
+    return Path(os.environ.get("STROP_CACHE") or default).absolute()
+
+
 def _folder(engine: str, on_gpu: bool) -> Path:
-    cache = os.environ.get("STROP_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "strop")
-    return Path(cache, "engines", f"{engine}-{VERSIONS[engine]}-{'gpu' if on_gpu else 'cpu'}").absolute()
+    return cache_folder() / "engines" / f"{engine}-{VERSIONS[engine]}-{'gpu' if on_gpu else 'cpu'}"
 
 
 def has_gpu() -> bool:

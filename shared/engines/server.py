@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 import psutil
 
@@ -19,7 +20,7 @@ from shared import console
 from shared.engines.client import Client, RequestError
 from shared.engines.install import require_python
 from shared.engines.settings import API_KEY_VARIABLE, EngineSettings
-from shared.errors import OutsideError
+from shared.errors import InputError, OutsideError
 from shared.models import ModelSource
 
 _CPU_STAND_INS = Path(__file__).with_name("cpu")
@@ -60,7 +61,15 @@ class Server:
     url: str
     log: Path
     process: subprocess.Popen[bytes]
-    keep: bool = False  # leave it running when the job ends
+    watchdog: subprocess.Popen[bytes] | None = None
+    kept: bool = False
+
+    def detach(self) -> None:
+        """Leave it running when the job ends."""
+        self.kept = True
+        if self.watchdog and self.watchdog.poll() is None:
+            self.watchdog.kill()
+            self.watchdog.communicate()
 
     def failure(self, what: str) -> OutsideError:
         with self.log.open("rb") as file:
@@ -106,13 +115,12 @@ def supervised(
 ) -> Iterator[Server]:
     with log.open("ab") as file:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment, start_new_session=True
+            command, stdin=DEVNULL, stdout=file, stderr=file, env=environment, start_new_session=True
         )
-    server, watchdog = Server(name, url, log, process), None
+    server = Server(name, url, log, process)
     try:
         watch = [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(process.pid)]
-        silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        watchdog = subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True, **silent)  # type: ignore[call-overload]
+        server.watchdog = subprocess.Popen(watch, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
         yield server
     except RequestError:
         with suppress(subprocess.TimeoutExpired):
@@ -120,19 +128,22 @@ def supervised(
         server.check_alive()  # its log says more than the request that noticed
         raise
     finally:
-        if not server.keep:
+        if not server.kept:
             server.stop()
-        if watchdog:
-            watchdog.kill()
-            watchdog.communicate()
+        server.detach()
 
 
-def _port(arguments: list[str]) -> int:
-    words = [part for word in arguments for part in word.split("=", 1)]
-    if "--port" in words[:-1] and (given := words[words.index("--port") + 1]).isdecimal():
-        return int(given)
+def choose_port(settings: EngineSettings) -> int:
+    words = [part for word in shlex.split(settings.engine_args) for part in word.split("=", 1)]
+    given = words[words.index("--port") + 1] if "--port" in words[:-1] else "0"
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", int(given)))
+        except (OSError, ValueError, OverflowError) as error:  # or another server's health would pass for this one's
+            raise InputError(
+                f"The port {given} of --engine-args is not free. Name another, or use --server."
+            ) from error
         return int(probe.getsockname()[1])
 
 
@@ -145,10 +156,11 @@ def start_engine(
     log: Path,
     arguments: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
+    port: int | None = None,
 ) -> Iterator[Server]:
     """Yield a ready engine. `device` is torch's name for it. --engine-args come last, so they win."""
     on_gpu, given, variables = device != "cpu", shlex.split(settings.engine_args), dict(environment or {})
-    python, port = require_python(engine, on_gpu), _port(given)
+    python, port = require_python(engine, on_gpu), port or choose_port(settings)
     command = [
         str(python),
         "-P",

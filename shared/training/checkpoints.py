@@ -13,12 +13,11 @@ from torch.distributed.tensor import DTensor
 from shared import console
 from shared.errors import OutsideError
 from shared.files import write_json
-from shared.storage import load_checkpoint, save_checkpoint
+from shared.storage import load_pieces, save_pieces
 from shared.training.ranks import Ranks
 
 PROGRESS_FORMAT = 1
 _PROGRESS = "progress.json"
-_PIECE_BYTES = 2**31  # a file's tensors pass through host memory together
 
 
 @dataclass
@@ -32,18 +31,9 @@ class Progress:
     diverged: bool = False
 
 
-def _path(folder: Path, kind: str, step: int, shard: int, piece: int) -> Path:
-    return folder / f"{kind}-{step}-{shard}-{piece}.safetensors"
-
-
 def _tensors(folder: Path, kind: str, step: int, shard: int) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for piece in itertools.count():
-        if not (saved := load_checkpoint(path := _path(folder, kind, step, shard, piece))):
-            raise OutsideError(f"{path} has gone or is damaged. The same command trains again.")
-        tensors |= saved[0]
-        if saved[1]["last"]:
-            break
+    if (tensors := load_pieces(stem := folder / f"{kind}-{step}-{shard}")) is None:
+        raise OutsideError(f"A file of {stem} has gone or is damaged. The same command trains again.")
     return tensors
 
 
@@ -89,14 +79,8 @@ class Checkpoints:
     def _write(self, kind: str, step: int, tensors: dict[str, Tensor]) -> None:
         if self.ranks.index and not self.ranks.sharded:
             return
-        pieces: dict[int, dict[str, Tensor]] = {}
-        size = 0
-        for name, tensor in tensors.items():
-            pieces.setdefault(size // _PIECE_BYTES, {})[name] = local = _local(tensor.detach())
-            size += local.nbytes
-        for number, piece in enumerate(pieces.values()):
-            path = _path(self.folder, kind, step, self.ranks.index, number)
-            save_checkpoint(path, piece, last=number == len(pieces) - 1)
+        local = {name: _local(tensor.detach()) for name, tensor in tensors.items()}
+        save_pieces(self.folder / f"{kind}-{step}-{self.ranks.index}", local)
 
     def _state(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = dict(self.parameters)

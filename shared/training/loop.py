@@ -128,6 +128,7 @@ def train(trainer: Trainer, rows: Sequence[Example], held_out: Sequence[Example]
             progress.trained_tokens += sum(row.trained_tokens for row in batch)
 
             stop, save = ranks.any(bool(received), time.monotonic() - saved_at >= 60 * settings.save_minutes)
+            save |= step % (settings.save_every or total) == 0
             evaluate = step % interval == 0 or progress.finished
             if not (stop or save or evaluate or len(unread) >= _READ_EVERY[ranks.compute.device.type]):
                 continue

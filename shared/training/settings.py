@@ -9,7 +9,7 @@ from shared.settings import AnyCase, JobSettings
 
 
 class TrainingSettings(JobSettings):
-    FREE_TO_CHANGE = (*JobSettings.FREE_TO_CHANGE, "save_minutes", "batch_tokens", "recompute")
+    FREE_TO_CHANGE = (*JobSettings.FREE_TO_CHANGE, "save_minutes", "save_every", "batch_tokens", "recompute")
 
     epochs: float = Field(2, gt=0, le=1e6)
     """Passes over the training rows."""
@@ -33,6 +33,8 @@ class TrainingSettings(JobSettings):
     """Steps between evaluations, of which the best is kept. Default: one epoch."""
     save_minutes: float = Field(10, ge=0)
     """Minutes between checkpoints."""
+    save_every: int | None = Field(None, ge=1)
+    """Steps between checkpoints, beside --save-minutes."""
     gpus: int = Field(1, ge=1, le=64)
     """GPUs of this machine to train on. With --device cpu, processes."""
     sharding: Annotated[Literal["ddp", "fsdp"], AnyCase] = "ddp"

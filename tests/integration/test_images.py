@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from jobs.__main__ import job_names
+from jobs.live.checks import SERVER_CHECKS
 from tests.helpers import ROOT, report_of, statuses, wait_for
 from tests.integration.programs import compose_services, run
 
@@ -104,7 +105,8 @@ def as_compose(programs, image, inside, tmp_path):
 def test_smoke_passes_and_its_results_belong_to_the_caller(as_compose, tmp_path, job):
     run(*as_compose(job, "--smoke"))
     latest = tmp_path / "runs" / job / "latest"
-    assert report_of(latest)["status"] == "passed" and "skipped" not in statuses(latest).values()
+    skipped = {name for name, status in statuses(latest).items() if status == "skipped"}
+    assert report_of(latest)["status"] == "passed" and skipped == set(SERVER_CHECKS if job == "live" else ())
     assert {path.lstat().st_uid for path in (tmp_path / "runs").rglob("*")} == {CALLER}
 
 

@@ -1,4 +1,4 @@
-"""A vLLM plugin with plain torch in place of the CPU kernels that its wheel lacks. Slow, and right for trying things."""
+"""A vLLM plugin with plain torch in place of the CPU kernels that its wheel lacks. It is slow."""
 
 import itertools
 from typing import Any

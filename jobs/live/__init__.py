@@ -1,0 +1,1 @@
+"""Train the weights of a model in place while SGLang or vLLM serves it."""

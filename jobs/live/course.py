@@ -1,0 +1,191 @@
+"""A run's updates, each a transaction, and the checkpoints that a kill goes back to."""
+
+import math
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from jobs.live.apollo import Apollo
+from jobs.live.checks import Examiner
+from jobs.live.learner import Learner
+from jobs.live.lessons import DATA, Lesson
+from jobs.live.patch import Patch, make_patch
+from jobs.live.served import BEFORE, Served
+from jobs.live.settings import OPTIMIZER, LiveSettings
+from jobs.live.sharing import Ledger
+from jobs.live.snapshots import STATE, WEIGHTS, open_part, overwrite, read_notes, save_snapshot
+from shared import console, signals
+from shared.data.example import Example
+from shared.engines.client import RequestError
+from shared.errors import InputError, OutsideError
+from shared.files import remove
+from shared.report import Check
+from shared.run import Run
+
+
+@dataclass
+class Progress:
+    run: str  # begins each version label of this run
+    start: dict[str, Any]  # what the server did before the first update
+    updates: int = 0
+    steps: dict[str, int] = field(default_factory=dict)  # of the lessons that are begun and not ended
+    learnt: dict[str, str] = field(default_factory=dict)  # watched files by SHA-256, those of earlier runs too
+    data_done: bool = False
+    observed: dict[str, dict[str, Any]] = field(default_factory=dict)  # the server before and after each lesson
+    worst: dict[str, dict[str, Any]] = field(default_factory=dict)  # each check, from the update where it came closest
+
+
+class Course:
+    def __init__(self, served: Served, learner: Learner, examiner: Examiner, settings: LiveSettings, run: Run) -> None:
+        self.served, self.learner, self.examiner, self.settings, self.run = served, learner, examiner, settings, run
+        self.optimizer = Apollo(learner.parameters, settings)
+        self.progress = Progress(f"strop-{secrets.token_hex(4)}-", {})
+        self.before = (run.folder / BEFORE).absolute()
+        self._snapshot, self._saved_at = self.before, time.monotonic()
+
+    def resume(self) -> bool:
+        """Give the engine the weights of the last whole checkpoint, so that they and the optimiser agree."""
+        numbered = (path for path in self.run.checkpoint.absolute().glob("update-*") if not path.suffix)
+        for snapshot in [*sorted(numbered, reverse=True), self.before]:
+            if not (notes := read_notes(snapshot)):
+                continue
+            try:
+                open_part(snapshot, WEIGHTS, self.served.shared.tensors)
+                overwrite(self.optimizer.state, open_part(snapshot, STATE, self.optimizer.state))
+            except InputError as error:
+                if snapshot == self.before:
+                    raise InputError(f"{error} Name another --out.") from error
+                console.warn(f"{error} The run goes further back.")
+                continue
+            ledger, version = Ledger(**notes["ledger"]), self.served.shared.ledger.version
+            began = (read_notes(self.before) or notes)["ledger"]["version"]
+            if version not in (None, began) and not (version or "").startswith(notes["run"]):
+                raise InputError(
+                    "Another run has trained this engine since. Roll that one back, or name another --out."
+                )
+            self.progress, self._snapshot = Progress(**notes["progress"]), snapshot
+            self.served.restore(snapshot, ledger)
+            console.say(f"The engine has the weights of update {self.progress.updates} of this run.")
+            return True
+        return False
+
+    def begin(self, start: dict[str, Any], model: Path) -> None:
+        self.progress.start, given = start, self.settings.optimizer_state
+        earlier = Path(given or self.served.shared.ledger.optimizer or model.parent / OPTIMIZER).expanduser()
+        if given != "none" and (given or earlier.exists()):
+            self.progress.learnt = (read_notes(earlier) or {}).get("progress", {}).get("learnt", {})
+            try:
+                overwrite(self.optimizer.state, open_part(earlier, STATE, self.optimizer.state))
+                console.say(f"The optimiser goes on from its step {int(self.optimizer.state['steps'])}, in {earlier}.")
+            except InputError as error:
+                if given:
+                    raise
+                console.warn(f"{error} The optimiser starts afresh.")
+        self._write(self.before, self.served.shared.ledger)
+
+    def _write(self, folder: Path, ledger: Ledger, weights: bool = True) -> None:
+        parts = {STATE: self.optimizer.state} | ({WEIGHTS: self.served.shared.tensors} if weights else {})
+        save_snapshot(
+            folder, parts, {"run": self.progress.run, "ledger": asdict(ledger), "progress": asdict(self.progress)}
+        )
+
+    def save(self) -> None:
+        folder = self.run.checkpoint.absolute() / f"update-{self.progress.updates:09}"
+        if self.progress.updates and folder != self._snapshot:
+            ledger = replace(self.served.shared.ledger, optimizer=str(folder))
+            self._write(folder, ledger)
+            self.served.shared.ledger, self._snapshot, self._saved_at = ledger, folder, time.monotonic()
+            self.discard_checkpoints(but=folder)
+
+    def discard_checkpoints(self, but: Path | None = None) -> None:
+        for path in self.run.checkpoint.absolute().glob("update-*"):
+            if path != but:
+                remove(path)
+
+    def save_optimizer(self, folder: Path) -> Path:
+        self._write(folder, self.served.shared.ledger, weights=False)
+        return folder
+
+    @property
+    def checks(self) -> list[Check]:
+        return [Check(**each) for each in self.progress.worst.values()]
+
+    def learn(self, lesson: Lesson) -> bool:
+        """False when an update was refused. The engine then has the weights from before that update."""
+        progress, total = self.progress, lesson.steps(self.settings)
+        for step in console.track(range(progress.steps.get(lesson.key, 0), total), f"Learning {lesson.name}"):
+            with signals.deferred() as received:
+                if not self._update(lesson.batch(step, self.settings)):
+                    return False
+                progress.steps[lesson.key] = step + 1
+                if ended := step + 1 == total:
+                    del progress.steps[lesson.key]
+                    progress.data_done |= lesson.key == DATA
+                    progress.learnt |= {} if lesson.key == DATA else {lesson.key: lesson.name}
+                if ended or received or time.monotonic() - self._saved_at >= 60 * self.settings.save_minutes:
+                    self.save()
+        return True
+
+    def _update(self, rows: list[Example]) -> bool:
+        loss, norm = self.learner.backward(rows), self.learner.gradient_norm()
+        finite = math.isfinite(loss + norm)
+        detail = "loss and gradients stayed finite" if finite else "a gradient was not finite, and nothing was written"
+        if not self._passes([Check("finite", "passed" if finite else "failed", detail)]):
+            return False
+        began = time.perf_counter()
+        patch = make_patch(self.learner.parameters, self.optimizer, self.settings.seed)
+        timing, checks = self._transact(patch, rows, began)
+        if not self._passes(checks):
+            return False
+        self.progress.updates += 1
+        values = {check.name: check.value for check in checks}
+        guard = self.progress.start["guard_loss"] + values["guard"]
+        figures = {"loss": loss, "gradient_norm": norm, "guard_loss": guard, "logprob_gap": values["scoring"]}
+        self.run.log("update", self.progress.updates, **figures, **timing)
+        console.say(
+            f"Update {self.progress.updates}: loss {loss:.3f}, guard {guard:.3f}, "
+            f"paused {1000 * timing['pause_seconds']:.0f} ms"
+        )
+        return True
+
+    def _transact(self, patch: Patch, rows: list[Example], began: float) -> tuple[dict[str, float], list[Check]]:
+        """However this ends, the engine is serving, and either passed the checks or is as it was."""
+        shared, good, timing = self.served.shared, self.served.shared.ledger, {}
+        version, accepted = f"{self.progress.run}{self.progress.updates + 1}", False
+        shared.ledger = replace(good, unsafe=True, fallback=str(self._snapshot))
+        try:
+            timing["pause_seconds"] = self.served.write(patch.apply, version)
+            timing["gradient_to_served_seconds"] = time.perf_counter() - began
+            try:
+                checks = self.examiner.after_update(rows, self.progress.start["guard_loss"])
+            except RequestError as error:
+                if error.status is None:
+                    raise
+                checks = [Check("scoring", "failed", str(error))]  # as vLLM does when it has a NaN to send
+            accepted = all(check.status != "failed" for check in checks)
+        finally:
+            if not accepted:
+                self._undo(patch, good)
+            shared.ledger = replace(good, version=version) if accepted else good
+        return timing, checks
+
+    def _undo(self, patch: Patch, good: Ledger) -> None:
+        try:
+            self.served.write(patch.undo, good.version)
+        except (OutsideError, InputError):
+            # The engine does not pause. Good weights and a try at resuming are then still the best for its clients.
+            patch.undo()
+            self.served.shared.finish_writing()
+            with suppress(OutsideError, InputError):
+                self.served.engine.resume(good.version or "default")
+            raise
+
+    def _passes(self, checks: list[Check]) -> bool:
+        for check in checks:
+            held = self.progress.worst.get(check.name)
+            if not held or check.status == "failed" or (check.value or 0) > (held["value"] or 0):
+                self.progress.worst[check.name] = asdict(check)
+        return all(check.status != "failed" for check in checks)

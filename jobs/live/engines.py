@@ -1,0 +1,134 @@
+"""What a transaction asks of SGLang and of vLLM, by each one's routes."""
+
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from shared.data.example import Example
+from shared.engines.client import Client, RequestError
+from shared.errors import InputError, OutsideError
+
+VLLM_ARGUMENTS = ("--worker-extension-cls", "strop_export.VllmWorker", "--enable-prompt-tokens-details")
+VLLM_SWITCH = "VLLM_SERVER_DEV_MODE"
+_RETRIES = 2
+
+
+@dataclass(frozen=True)
+class Reply:
+    ids: list[int]
+    logprobs: list[float]
+    cached_tokens: int  # of the prompt, taken from the prefix cache
+
+
+def _floats(values: list[Any]) -> list[float]:
+    """JSON has no NaN, so wrecked weights give nulls."""
+    return [float("nan") if value is None else float(value) for value in values]
+
+
+class Engine(ABC):
+    def __init__(self, client: Client, served: dict[str, Any]) -> None:
+        self.client, self.model, self.context = client, served["id"], served.get("max_model_len")
+
+    def logprobs(self, example: Example) -> list[float]:
+        """Of the answer tokens."""
+        start = len(example.prompt)
+        scores = self._scores(example.ids, start)
+        return [score for score, trained in zip(scores, example.is_answer[start:], strict=True) if trained]
+
+    @abstractmethod
+    def share(self) -> dict[str, Any]:
+        """See that the weights are exported, and return the entries that this very engine's manifest has."""
+
+    @abstractmethod
+    def pause(self) -> None:
+        """Return when no pass is running and the prefix cache is empty. Requests are held, and start over."""
+
+    @abstractmethod
+    def resume(self, version: str) -> None: ...
+
+    @abstractmethod
+    def generate(self, prompt: list[int], new_tokens: int) -> Reply:
+        """Greedy."""
+
+    @abstractmethod
+    def _scores(self, ids: list[int], start: int) -> list[float]: ...
+
+
+class Sglang(Engine):
+    def share(self) -> dict[str, Any]:
+        arguments = self.client.get("/get_server_info", seconds=60)
+        if (arguments.get("dp_size") or 1) > 1:
+            raise InputError("This engine cannot be trained in place: it has several replicas by data parallelism.")
+        return {"engine": "sglang", "port": arguments["port"]}
+
+    def pause(self) -> None:
+        self.client.post("/pause_generation", {"mode": "retract"}, _RETRIES)
+        # That call returns before the scheduler has stopped. This one queues behind it, and waits.
+        self.client.post("/flush_cache?timeout=30", retries=_RETRIES)
+
+    def resume(self, version: str) -> None:
+        try:
+            self.client.post("/update_weight_version", {"new_version": version, "abort_all_requests": False}, _RETRIES)
+        finally:
+            self.client.post("/continue_generation", {}, _RETRIES)
+
+    def _generate(self, ids: list[int], new_tokens: int, **more: Any) -> Any:
+        sampling = {"max_new_tokens": new_tokens, "temperature": 0, "repetition_penalty": 1.0}
+        request = {"input_ids": ids, "sampling_params": sampling, "return_logprob": True, **more}
+        return self.client.post("/generate", request, _RETRIES)["meta_info"]
+
+    def generate(self, prompt: list[int], new_tokens: int) -> Reply:
+        reply = self._generate(prompt, new_tokens)
+        tokens = reply["output_token_logprobs"]
+        return Reply([each[1] for each in tokens], _floats([each[0] for each in tokens]), reply["cached_tokens"])
+
+    def _scores(self, ids: list[int], start: int) -> list[float]:
+        return _floats(
+            [each[0] for each in self._generate(ids, 0, logprob_start_len=start - 1)["input_token_logprobs"][1:]]
+        )
+
+
+class Vllm(Engine):
+    def share(self) -> dict[str, Any]:
+        with suppress(RequestError):
+            if export := self.client.post("/collective_rpc", {"method": "strop_export"})["results"][0]:
+                return {"engine": "vllm", "id": export}
+        raise InputError(
+            f"vLLM at {self.client.url} shares no weights. Start it with the plugin on its PYTHONPATH, "
+            f"STROP_SHARE_DIR=FOLDER, {VLLM_SWITCH}=1 and {' '.join(VLLM_ARGUMENTS)}; docs/live.md has the command."
+        )
+
+    def pause(self) -> None:
+        self.client.post("/pause?mode=keep", retries=_RETRIES)
+        # The pause clears the cache too, though its documentation says otherwise. This does not rely on it.
+        if not self.client.post("/reset_prefix_cache?reset_running_requests=true", retries=_RETRIES)["success"]:
+            raise OutsideError("vLLM could not empty its prefix cache, so the update was not made. Try again.")
+
+    def resume(self, version: str) -> None:
+        try:
+            self.client.post("/update_weight_version", {"new_version": version}, _RETRIES)
+        finally:
+            self.client.post("/resume", retries=_RETRIES)
+
+    def _complete(self, ids: list[int], new_tokens: int, **more: Any) -> Any:
+        request = {"model": self.model, "prompt": ids, "max_tokens": new_tokens, "temperature": 0, **more}
+        return self.client.post("/v1/completions", request | {"repetition_penalty": 1.0}, _RETRIES)
+
+    def generate(self, prompt: list[int], new_tokens: int) -> Reply:
+        reply = self._complete(prompt, new_tokens, logprobs=0, return_token_ids=True)
+        choice, details = reply["choices"][0], reply["usage"].get("prompt_tokens_details") or {}
+        return Reply(
+            choice["token_ids"], _floats(choice["logprobs"]["token_logprobs"]), details.get("cached_tokens") or 0
+        )
+
+    def _scores(self, ids: list[int], start: int) -> list[float]:
+        scores = self._complete(ids, 1, prompt_logprobs=0)["choices"][0]["prompt_logprobs"]
+        return _floats([each[str(token)]["logprob"] for each, token in zip(scores[start:], ids[start:], strict=True)])
+
+
+def engine_at(client: Client) -> Engine:
+    served = client.models()[0]
+    if not (kind := {"sglang": Sglang, "vllm": Vllm}.get(served.get("owned_by", ""))):
+        raise InputError(f"{client.url} is neither SGLang nor vLLM. Name the engine itself, and not a proxy.")
+    return kind(client, served)

@@ -1,0 +1,182 @@
+"""Map a serving engine's weights, train them one checked transaction at a time, and save the result."""
+
+import itertools
+import math
+import shlex
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from jobs.live import rehearsal
+from jobs.live.checks import Examiner
+from jobs.live.course import Course
+from jobs.live.learner import Learner
+from jobs.live.lessons import Lesson, Reader
+from jobs.live.results import HEADLINE, add_lessons, add_updates, observe
+from jobs.live.saving import check_saved, save_served
+from jobs.live.served import Served, attach, recovering_if_killed, start
+from jobs.live.settings import MODEL, OPTIMIZER, LiveSettings
+from jobs.live.views import check_architecture, model_on
+from shared import console
+from shared.data.encoder import Encoder
+from shared.device import Compute, choose_compute
+from shared.engines.install import find_python, require_python
+from shared.errors import InputError
+from shared.files import sha256
+from shared.models import ModelSource, model_for, open_model
+from shared.report import Check, Report
+from shared.run import Run, finish_dry_run, open_run
+
+_LOG = "engine.log"
+_ROOM_IN_CONTEXT = 8  # the engines refuse a request that fills theirs
+
+
+def run(settings: LiveSettings) -> int:
+    with ExitStack() as stack:
+        served = stack.enter_context(attach(settings, settings.server)) if settings.server else None
+        if served:
+            if settings.dry_run and served.shared.ledger.unsafe:
+                raise InputError("A trainer was killed in an update of this engine. Run --recover first.")
+            if not served.recover() and settings.recover:
+                console.say("No update was left open, so there is nothing to recover.")
+            if settings.rollback:
+                served.roll_back(Path(settings.rollback).expanduser())
+            if settings.recover or settings.rollback:
+                return 0
+            if "model" not in settings.model_fields_set:
+                settings = settings.model_copy(update={"model": served.shared.manifest["model"]})
+        compute = choose_compute(str(served.shared.device) if served else settings.device, settings.dtype)
+        source = stack.enter_context(model_for(settings))
+        return _live(settings, source, compute, served, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
+
+
+def _live(
+    settings: LiveSettings,
+    source: ModelSource,
+    compute: Compute,
+    served: Served | None,
+    scratch: Path,
+    stack: ExitStack,
+) -> int:
+    # Whatever can be refused without starting an engine is refused before the run folder is touched.
+    check_architecture(source.config)
+    if served:
+        _check_same_model(served.shared.manifest["model"], source, settings)
+    context = (served and served.engine.context) or source.config.max_position_embeddings
+    encoder = Encoder(source.tokenizer, source.config.vocab_size, end_texts=True)
+    reader = Reader(settings, encoder, min(settings.max_length, context - _ROOM_IN_CONTEXT), scratch)
+    lesson = reader.data()
+    report = rehearsal.estimate(
+        settings, source.config, int(lesson.rows.lengths().max()) if lesson else settings.max_length, compute
+    )
+    console.say(report.notes.pop())
+    on_gpu = compute.device.type == "cuda"
+    engine = settings.chosen_engine(on_gpu)
+    if (
+        not (no_engine := settings.smoke and not settings.dry_run and lesson and not find_python(engine, on_gpu))
+        and not served
+    ):
+        require_python(engine, on_gpu)
+
+    if settings.dry_run:
+        served = served or stack.enter_context(start(settings, source, compute, scratch / _LOG))
+        learner = Learner(
+            model_on(served.shared.tensors, source.config, settings.trust_remote_code), compute, settings.train_context
+        )
+        rows = lesson.batch(0, settings) if lesson else reader.guard
+        rehearsal.dry_run(report, learner, rows)
+        report.checks += Examiner(served.engine, learner, reader.guard, settings).agreement([*rows, *reader.guard])
+        report.add_rows(reader.tallies)
+        return finish_dry_run("live", settings, reader.fingerprint, str(compute), report)
+
+    with open_run(
+        "live", settings, source.fingerprint() | reader.fingerprint, str(compute), [MODEL, OPTIMIZER, _LOG]
+    ) as run:
+        if no_engine and lesson:
+            report, outputs = rehearsal.without_engine(settings, source, lesson, compute, run)
+            report.add_rows(reader.tallies)
+            return run.finish(report, outputs)
+        served = served or stack.enter_context(start(settings, source, compute, run.folder / _LOG))
+        if settings.server or settings.keep_serving:
+            stack.enter_context(recovering_if_killed(served, settings))
+        return _train(settings, source, compute, served, reader, lesson, run)
+
+
+def _train(
+    settings: LiveSettings,
+    source: ModelSource,
+    compute: Compute,
+    served: Served,
+    reader: Reader,
+    data: Lesson | None,
+    run: Run,
+) -> int:
+    model = model_on(served.shared.tensors, source.config, settings.trust_remote_code)
+    learner = Learner(model, compute, settings.train_context)
+    examiner = Examiner(served.engine, learner, reader.guard, settings)
+    course, report = Course(served, learner, examiner, settings, run), Report(headline=HEADLINE)
+    console.say(
+        f"Training {source.name} inside {served.shared.manifest['engine']} at {served.engine.client.url}, on {compute}"
+    )
+    if not course.resume():
+        report.checks = examiner.agreement(reader.guard)
+        if not report.passed:
+            report.notes.append("The server and the trainer differed before any update, so nothing was written.")
+            report.add_rows(reader.tallies)
+            return run.finish(report, {})
+        course.begin({"guard_loss": examiner.guard_loss(), "logprob_gap": report.checks[0].value}, source.folder)
+    examiner.plant_probe()
+
+    progress = course.progress
+    for lesson in itertools.chain([data] if data else [], reader.watched(progress.learnt)):
+        seen = progress.observed.setdefault(lesson.key, {"name": lesson.name})
+        if "before" not in seen:
+            seen["before"] = observe(served.engine, lesson, settings)
+        accepted = (lesson is data and progress.data_done) or course.learn(lesson)
+        seen["after"] = observe(served.engine, lesson, settings)
+        if not accepted:
+            report.notes.append(
+                f"Update {progress.updates + 1} was refused. The engine has the weights from before it, bit for bit."
+            )
+            break
+
+    report.checks = course.checks or report.checks
+    report.add_rows(reader.tallies)
+    add_lessons(report, [seen for seen in progress.observed.values() if "after" in seen], source.tokenizer)
+    if report.passed and data:
+        before, after = (progress.observed[data.key][when]["loss"] for when in ("before", "after"))
+        report.checks.append(
+            Check.at_most("learnt", after, math.nextafter(before, 0), "the server's loss on --data, which must fall")
+        )
+        if not report.passed:
+            served.roll_back(run.folder)
+    add_updates(report, course)
+    outputs = {}
+    if report.passed:
+        outputs = {
+            MODEL: save_served(learner.parameters, source, run.checkpoint / MODEL),
+            OPTIMIZER: course.save_optimizer(run.checkpoint / OPTIMIZER),
+        }
+        report.checks.append(check_saved(learner.parameters, outputs[MODEL], settings.trust_remote_code))
+    if progress.updates and (settings.server or settings.keep_serving):
+        undo = ["strop", "live", f"--server={served.engine.client.url}", f"--rollback={run.folder}"]
+        report.notes.append(
+            f"To undo this run: {shlex.join(undo + [f'--share-dir={served.shared.folder}'] * bool(settings.share_dir))}"
+        )
+    code = run.finish(report, outputs)
+    if report.passed:
+        served.shared.ledger = replace(served.shared.ledger, optimizer=str((run.folder / OPTIMIZER).absolute()))
+        course.discard_checkpoints()
+    return code
+
+
+def _check_same_model(name: str, source: ModelSource, settings: LiveSettings) -> None:
+    """The weights cannot tell, as earlier runs may have trained them. The files that they came from can."""
+    if name in (source.name, str(source.folder), str(source.folder.resolve())):
+        return
+    theirs = open_model(name, settings.trust_remote_code)
+    if [sha256(file) for file in theirs.weight_files()] != [sha256(file) for file in source.weight_files()]:
+        raise InputError(
+            f"The engine serves {name}, and --model is {source.name}. Leave out --model, or name that one."
+        )

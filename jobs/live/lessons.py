@@ -1,0 +1,127 @@
+"""What there is to learn: --data, the files that appear in --watch, and the guard set that must not get worse."""
+
+import itertools
+import math
+import time
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from stat import S_ISREG
+
+import numpy as np
+
+from jobs.live.settings import LiveSettings
+from shared import console
+from shared.data.encoder import Encoder, fitted
+from shared.data.example import Example
+from shared.data.example_file import ExampleFile
+from shared.data.records import SUFFIXES, suffix_of
+from shared.data.row import Tally, UnusableRowError
+from shared.data.sources import SAMPLES, Source, find_source
+from shared.data.store import RowStore
+from shared.errors import InputError
+from shared.files import sha256
+
+DATA = "--data"
+_POLL_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Lesson:
+    key: str  # DATA, or the SHA-256 of a watched file
+    name: str
+    rows: ExampleFile
+
+    def steps(self, settings: LiveSettings) -> int:
+        return settings.max_steps or math.ceil(settings.epochs * math.ceil(len(self.rows) / settings.batch_size))
+
+    def batch(self, step: int, settings: LiveSettings) -> list[Example]:
+        epoch, position = divmod(step, math.ceil(len(self.rows) / settings.batch_size))
+        order = np.random.default_rng([settings.seed, epoch]).permutation(len(self.rows))
+        return [self.rows[index] for index in order[position * settings.batch_size :][: settings.batch_size]]
+
+
+class Reader:
+    def __init__(self, settings: LiveSettings, encoder: Encoder, max_length: int, scratch: Path) -> None:
+        self._settings, self._encoder, self._max_length, self._scratch = settings, encoder, max_length, scratch
+        self.tallies, self.fingerprint = {DATA: Tally()}, dict[str, str]()
+        self._guard = RowStore(
+            self._source(settings.eval_data, "guard.jsonl"), settings.columns if settings.eval_data else {}
+        )
+        self.guard = list(itertools.islice(self._examples(self._guard), settings.eval_rows))
+        self.tallies["--eval-data"] = self._guard.tally
+        if not self.guard:
+            raise InputError(
+                f"{self._guard.source.name} has no row with an answer. {'; '.join(self._guard.tally.lines())}."
+            )
+        if settings.watch and not Path(settings.watch).expanduser().is_dir():
+            raise InputError(f"--watch {settings.watch} is not a folder. Make it first.")
+
+    def _source(self, name: str | None, sample: str) -> Source:
+        source = find_source(name or str(SAMPLES / sample))
+        self.fingerprint |= source.fingerprint()
+        return source
+
+    def _examples(self, store: RowStore) -> Iterator[Example]:
+        for row in store.shuffled(""):
+            try:
+                examples = self._encoder.encode(row, self._max_length)
+                if not all(example.has_answer for example in examples):
+                    raise UnusableRowError("it has no answer")
+                yield from fitted(examples, self._max_length, row, store.tally)
+            except UnusableRowError as error:
+                store.tally.drop(str(error), row.where)
+
+    def _lesson(self, key: str, source: Source, label: str) -> Lesson:
+        store = RowStore(source, self._settings.columns)
+        if self._settings.eval_data:
+            store.exclude(self._guard)
+        rows = ExampleFile(self._scratch / ("data" if key == DATA else "watched"), self._examples(store))
+        self.tallies[label] = store.tally
+        store.tally.warn(label)
+        if not rows:
+            raise InputError(f"{source.name} has no row to learn from. {'; '.join(store.tally.lines())}.")
+        return Lesson(key, source.name, rows)
+
+    def data(self) -> Lesson | None:
+        if self._settings.watch and not self._settings.data:
+            return None
+        return self._lesson(DATA, self._source(self._settings.data, "facts.jsonl"), DATA)
+
+    def watched(self, learnt: Container[str]) -> Iterator[Lesson]:
+        """Oldest first. A file is read once it has stood still between two looks, and is known by its content."""
+        if not self._settings.watch:
+            return
+        folder, idle = Path(self._settings.watch).expanduser(), self._settings.idle_minutes
+        console.say(f"Watching {folder}")
+        handled: set[tuple[int, int, Path]] = set()
+        earlier, last = _listing(folder), time.monotonic()
+        while True:
+            time.sleep(_POLL_SECONDS)
+            now = _listing(folder)
+            for entry in sorted((now & earlier) - handled):
+                handled.add(entry)
+                try:
+                    if (key := sha256(entry[2])) in learnt:
+                        continue
+                    lesson = self._lesson(key, Source(str(entry[2]), (entry[2],)), str(entry[2]))
+                except (InputError, FileNotFoundError, PermissionError) as error:
+                    console.warn(f"{error} It is left alone until it changes.")
+                    continue
+                if entry in _listing(folder):  # else it was written to while it was read
+                    yield lesson
+                    last = time.monotonic()
+            earlier, handled = now, handled & now
+            if idle is not None and not _listing(folder) - handled and time.monotonic() - last >= 60 * idle:
+                return
+
+
+def _listing(folder: Path) -> set[tuple[int, int, Path]]:
+    entries = set()
+    for path in folder.iterdir():
+        if suffix_of(path) in SUFFIXES and not path.name.startswith((".", "~")):
+            with suppress(FileNotFoundError):
+                if S_ISREG((status := path.stat()).st_mode):
+                    entries.add((status.st_mtime_ns, status.st_size, path))
+    return entries

@@ -1,0 +1,1 @@
+"""The side that runs inside the engine. This folder goes on its PYTHONPATH."""

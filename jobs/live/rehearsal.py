@@ -1,0 +1,76 @@
+"""The runs that leave every weight as it was: --dry-run, and --smoke without an engine."""
+
+import math
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from jobs.live.apollo import Apollo
+from jobs.live.checks import SERVER_CHECKS
+from jobs.live.learner import Learner
+from jobs.live.lessons import Lesson
+from jobs.live.patch import make_patch
+from jobs.live.saving import check_saved, save_served
+from jobs.live.settings import MODEL, LiveSettings
+from jobs.live.snapshots import digest
+from jobs.live.stand_in import second_process
+from jobs.live.views import model_on
+from shared.data.example import Example
+from shared.device import LIBRARY_BYTES, Compute
+from shared.files import human_bytes
+from shared.models import ModelSource
+from shared.networks import empty_model
+from shared.report import Check, Report
+from shared.run import Run
+
+
+def estimate(settings: LiveSettings, config: Any, longest: int, compute: Compute) -> Report:
+    """From the config alone, for rows of up to `longest` tokens with gradients."""
+    model = empty_model(config, settings.trust_remote_code)
+    weights, state = 2 * model.num_parameters(), Apollo(dict(model.named_parameters()), settings).nbytes
+    layer = 4 * compute.dtype.itemsize * (config.intermediate_size + 3 * config.hidden_size)
+    head = 10 * model.lm_head.weight.numel()  # its gradient is gathered and scaled in fp32
+    memory = int(
+        LIBRARY_BYTES[compute.device.type] + weights + state + head + longest * layer * config.num_hidden_layers
+    )
+    note = (
+        f"Beside the engine and its {human_bytes(weights)} of weights, the trainer needs about {human_bytes(memory)}, "
+        f"of which {human_bytes(state)} are the optimiser's. "
+        f"The run folder needs up to {human_bytes(3 * (weights + state))}."
+    )
+    return Report({"memory_bytes": memory, "optimizer_bytes": state}, notes=[note])
+
+
+def dry_run(report: Report, learner: Learner, rows: list[Example]) -> None:
+    before = digest(learner.parameters)
+    loss, norm = learner.backward(rows), learner.gradient_norm()
+    report.metrics |= {"loss": loss, "gradient_norm": norm}
+    report.headline = ("loss", "gradient_norm")
+    report.checks += [
+        Check("finite", "passed" if math.isfinite(loss + norm) else "failed", "the first update's loss and gradients"),
+        Check("untouched", "passed" if digest(learner.parameters) == before else "failed", "the weights, bit for bit"),
+    ]
+
+
+def without_engine(
+    settings: LiveSettings, source: ModelSource, lesson: Lesson, compute: Compute, run: Run
+) -> tuple[Report, dict[str, Path]]:
+    with TemporaryDirectory() as folder, second_process(source.folder, compute.device, Path(folder)) as (shared, ask):
+        learner = Learner(model_on(shared.tensors, source.config, False), compute, settings.train_context)
+        optimizer, rows, before = Apollo(learner.parameters, settings), lesson.batch(0, settings), ask()
+        first = learner.backward(rows)
+        patch = make_patch(learner.parameters, optimizer, settings.seed)
+        patch.apply()
+        shared.finish_writing()
+        seen, second = ask() != before, learner.backward(rows)
+        saved = save_served(learner.parameters, source, run.checkpoint / MODEL)
+        checks = [
+            Check("shared", "passed" if seen else "failed", "the second process sees the step in its own weights"),
+            Check.at_most("learnt", second, first, "the trainer's loss after the step"),
+            check_saved(learner.parameters, saved, False),
+        ]
+        patch.undo()
+        shared.finish_writing()
+        checks.append(Check("rollback", "passed" if ask() == before else "failed", "its weights are back, bit for bit"))
+    checks += [Check(name, "skipped", "no engine is installed") for name in SERVER_CHECKS]
+    return Report({"updates": 1, "optimizer_bytes": optimizer.nbytes}, checks), {MODEL: saved}

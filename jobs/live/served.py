@@ -1,0 +1,157 @@
+"""An engine and its weights together: attaching to them, writing under a pause, recovery and rollback."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from jobs.live.engines import VLLM_ARGUMENTS, VLLM_SWITCH, Engine, engine_at
+from jobs.live.plugin.strop_export import SWITCH
+from jobs.live.settings import LiveSettings
+from jobs.live.sharing import LEDGER, PLUGIN, Ledger, Shared, default_folder, read_manifest
+from jobs.live.snapshots import WEIGHTS, open_part, overwrite, read_notes
+from shared import console, signals
+from shared.device import Compute
+from shared.engines.client import connect
+from shared.engines.server import choose_port, start_engine
+from shared.engines.settings import API_KEY_VARIABLE
+from shared.errors import InputError
+from shared.files import remove
+from shared.models import ModelSource
+
+BEFORE = "checkpoint/before"
+# Reads until the trainer has gone. If that left an update open, it becomes `strop live --recover`.
+_WATCHDOG = """import json, os, sys
+sys.stdin.read()
+if os.path.exists(sys.argv[1]) and json.load(open(sys.argv[1]))["ledger"]["unsafe"]:
+    os.execv(sys.argv[2], sys.argv[2:])"""
+
+
+@dataclass(frozen=True)
+class Served:
+    engine: Engine
+    shared: Shared
+
+    def write(self, change: Callable[[], None], version: str | None) -> float:
+        """Make the change while requests are held, and return the seconds that they were.
+
+        If this raises, the engine may be paused still. The caller then writes the last good weights.
+        """
+        start = time.perf_counter()
+        self.engine.pause()
+        change()
+        self.shared.finish_writing()
+        self.engine.resume(version or "default")
+        return time.perf_counter() - start
+
+    def restore(self, snapshot: Path, ledger: Ledger) -> None:
+        saved = open_part(snapshot, WEIGHTS, self.shared.tensors)
+        with signals.deferred():
+            self.shared.ledger = replace(self.shared.ledger, unsafe=True, fallback=str(snapshot.absolute()))
+            self.write(lambda: overwrite(self.shared.tensors, saved), ledger.version)
+            self.shared.ledger = ledger
+
+    def recover(self) -> bool:
+        """Whether a killed trainer had left anything to put right."""
+        if not (ledger := self.shared.ledger).unsafe:
+            return False
+        snapshot = Path(ledger.fallback or "")
+        if not (notes := read_notes(snapshot)):
+            raise InputError(
+                f"A trainer was killed in an update, and {snapshot}, which held the last good weights, has gone. "
+                "The engine's weights may be half written: start it again."
+            )
+        self.restore(snapshot, Ledger(**notes["ledger"]))
+        console.say(f"A trainer was killed in an update. The engine serves again, with the weights of {snapshot}.")
+        return True
+
+    def roll_back(self, run: Path) -> None:
+        if not (notes := read_notes(run / BEFORE)):
+            raise InputError(f"--rollback {run} has no {BEFORE}. Name the folder of a live run.")
+        version, before = self.shared.ledger.version, Ledger(**notes["ledger"])
+        if version == before.version:
+            console.say(f"The engine has nothing of {run} in its weights, so there is nothing to undo.")
+            return
+        if not (version or "").startswith(notes["run"]):
+            raise InputError(
+                f"The engine's weights are at the version {version or 'default'}, which is not from {run}. "
+                "Roll back the later runs first, the newest first."
+            )
+        self.restore(run / BEFORE, before)
+        console.say(f"The engine serves the weights that it had before {run}.")
+
+
+@contextmanager
+def attach(settings: LiveSettings, url: str, folder: Path | None = None) -> Iterator[Served]:
+    """As the engine's only trainer."""
+    given = Path(settings.share_dir).expanduser() if settings.share_dir else default_folder(urlsplit(url).port or 80)
+    folder, engine = (folder or given).absolute(), engine_at(connect(settings, url))
+    expected, manifest = engine.share(), read_manifest(folder)
+    if any(manifest.get(key) != value for key, value in expected.items()):
+        raise InputError(f"The manifest in {folder} is of another engine than {url}. Give each its own --share-dir.")
+    served = Served(engine, Shared(folder, manifest))
+    with served.shared.only_trainer(recovering=settings.recover):
+        yield served
+
+
+@contextmanager
+def start(settings: LiveSettings, source: ModelSource, compute: Compute, log: Path) -> Iterator[Served]:
+    name, port = settings.chosen_engine(compute.device.type == "cuda"), choose_port(settings)
+    folder = Path(settings.share_dir).expanduser().absolute() if settings.share_dir else default_folder(port)
+    arguments = ["--dtype", "float32" if settings.dtype == "fp32" else "bfloat16"]
+    arguments += VLLM_ARGUMENTS if name == "vllm" else ()
+    if (
+        compute.device.type == "cuda"
+    ):  # an engine takes nearly all of a GPU, and the gradients need as much as the weights
+        arguments += ["--gpu-memory-utilization" if name == "vllm" else "--mem-fraction-static", "0.4"]
+    environment = {"PYTHONPATH": str(PLUGIN), SWITCH: str(folder), VLLM_SWITCH: "1"}
+    source.weight_files()  # fetches them
+    with ExitStack() as stack:
+        if not settings.share_dir and not settings.keep_serving:
+            stack.callback(remove, folder)
+        server = stack.enter_context(
+            start_engine(name, source, str(compute.device), settings, log, arguments, environment, port)
+        )
+        served = stack.enter_context(attach(settings, server.url, folder))
+        if settings.keep_serving:
+            server.detach()
+            console.say(f"{name} will go on serving at {server.url}. Stop it with: kill -- -{server.process.pid}")
+        yield served
+
+
+@contextmanager
+def recovering_if_killed(served: Served, settings: LiveSettings) -> Iterator[None]:
+    """Leaves a small process behind, which outlives a kill -9 of this one and recovers the engine."""
+    folder = served.shared.folder
+    flags = ["--recover", f"--server={served.engine.client.url}", f"--share-dir={folder}"]
+    flags += [f"--api-key-file={settings.api_key_file}"] if settings.api_key_file else []
+    command = [
+        sys.executable,
+        "-I",
+        "-S",
+        "-c",
+        _WATCHDOG,
+        str(folder / LEDGER),
+        sys.executable,
+        "-P",
+        "-m",
+        "jobs",
+        "live",
+        *flags,
+    ]
+    kept = {name: x for name, x in os.environ.items() if not name.startswith("STROP_") or name == API_KEY_VARIABLE}
+    with (folder / "recovery.log").open("ab") as log:
+        watchdog = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=kept, start_new_session=True
+        )
+    try:
+        yield
+    finally:
+        if not served.shared.ledger.unsafe:
+            watchdog.kill()
+            watchdog.communicate()

@@ -1,0 +1,84 @@
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from shared.engines.install import find_python, has_gpu
+from shared.engines.settings import EngineSettings
+from shared.settings import AnyCase
+
+MODEL, OPTIMIZER = "model", "optimizer"
+_SERVING = ("server", "share_dir", "api_key_file", "engine_args", "start_minutes", "request_minutes", "keep_serving")
+
+
+class LiveSettings(EngineSettings):
+    """Train a model's weights inside the SGLang or vLLM server that serves them, one checked update at a time."""
+
+    FREE_TO_CHANGE = (*EngineSettings.FREE_TO_CHANGE, *_SERVING, "idle_minutes", "save_minutes")
+    SMOKE = {"max_steps": 2, "lr": 1e-3, "rank": 16, "eval_rows": 2, "samples": 1, "sample_tokens": 4}
+
+    engine: Annotated[Literal["auto", "sglang", "vllm"], AnyCase] = "auto"
+    """The engine to start, without --server. auto is SGLang, unless only vLLM is installed."""
+    keep_serving: bool = False
+    """Leave the engine that the job started running."""
+    share_dir: str | None = Field(None, min_length=1)
+    """The private folder that the engine's plugin was given. Default: one for the engine's port, in Strop's cache."""
+    recover: bool = False
+    """Only put right a --server whose trainer was killed in an update."""
+    rollback: str | None = Field(None, min_length=1)
+    """Only give --server back the weights that it had before the run in this folder."""
+    watch: str | None = Field(None, min_length=1)
+    """After --data, learn from each file that appears in this folder, once."""
+    idle_minutes: float | None = Field(None, ge=0)
+    """Finish when --watch has had no new file for this long. Default: never."""
+
+    epochs: float = Field(8, gt=0, le=1e6)
+    """Passes over --data, and over each watched file."""
+    max_steps: int | None = Field(None, ge=1)
+    """Make exactly this many updates for each, whatever --epochs says."""
+    batch_size: int = Field(4, ge=1)
+    """Rows in one update."""
+    max_length: int = Field(2048, ge=2, le=2**24)
+    """Rows are cut to this many tokens."""
+    train_context: bool = False
+    """Take gradients through the context too, which costs its activations."""
+    optimizer: Annotated[Literal["apollo", "apollo-mini"], AnyCase] = "apollo"
+    """apollo scales each channel; apollo-mini has rank 1 and scales whole matrices, with next to no state."""
+    rank: int = Field(64, ge=1, le=4096)
+    """Of apollo's projection. A tensor with a side no longer than this gets AdamW."""
+    lr: float = Field(1e-4, gt=0, le=1e3)
+    """The learning rate. It is constant."""
+    optimizer_state: str | None = Field(None, min_length=1)
+    """An earlier run's optimizer folder, or none. Default: that of the run that made the served weights."""
+    save_minutes: float = Field(5, ge=0)
+    """Minutes between checkpoints. Recovery after a kill goes back to the last one."""
+
+    eval_rows: int = Field(4, ge=1)
+    """Rows of the guard set: --eval-data, or a built-in one. The server scores them after each update."""
+    max_regression: float = Field(0.2, ge=0)
+    """How far the guard loss may rise above where it began, in nats per token."""
+    max_gap: float = Field(0.15, gt=0)
+    """How far the server's log-probabilities may lie from the trainer's, on average."""
+    samples: int = Field(3, ge=0, le=1000)
+    """Prompts of --data that the server answers before and after."""
+    sample_tokens: int = Field(40, ge=1, le=2**16)
+    """The longest of those answers."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.recover or self.rollback) and not self.server:
+            raise ValueError("--recover and --rollback work on a running engine. Name it with --server.")
+        if (self.recover or self.rollback) and self.dry_run:
+            raise ValueError("--recover and --rollback write weights, so they have no --dry-run.")
+        if self.server and self.smoke:
+            raise ValueError("--smoke makes a model of its own, so it takes no --server.")
+        if self.keep_serving and (self.smoke or self.dry_run):
+            raise ValueError("--keep-serving is for a real run. Leave out --smoke and --dry-run.")
+        return self
+
+    def chosen_engine(self, on_gpu: bool) -> str:
+        if self.engine != "auto":
+            return self.engine
+        return "vllm" if find_python("vllm", on_gpu) and not find_python("sglang", on_gpu) else "sglang"
+
+    def engine_to_start(self) -> str | None:
+        return None if self.server or self.smoke else self.chosen_engine(has_gpu() and self.device != "cpu")
