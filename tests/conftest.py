@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shared.tiny import save_tiny_model
-from tests.helpers import MODELS, QUICK_BENCH, QUICK_QAT, QUICK_SFT, strop, token_rows, write_rows
+from tests.helpers import MODELS, QUICK_BENCH, QUICK_DRAFT, QUICK_QAT, QUICK_SFT, strop, token_rows, write_rows
 
 
 @pytest.fixture(scope="session")
@@ -59,6 +59,23 @@ def qat(qat_settings, tmp_path):
 @pytest.fixture
 def sft(sft_settings, tmp_path):
     return runner("sft", sft_settings, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def draft_settings(tmp_path_factory):
+    return QUICK_DRAFT | {
+        "model": save_tiny_model(tmp_path_factory.mktemp("target"), num_hidden_layers=4, hidden_size=128)
+    }
+
+
+@pytest.fixture
+def draft(draft_settings, tmp_path):
+    return runner("draft", draft_settings, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def finished_draft(draft_settings, tmp_path_factory):
+    return runner("draft", draft_settings, tmp_path_factory.mktemp("finished"))()
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import torch
 
 from jobs.__main__ import main
@@ -54,6 +55,21 @@ QUICK_QAT = {
     "samples": 0,
 }
 QUICK_SFT = {"device": "cpu", "dtype": "fp32", "max_steps": 4, "batch_size": 6, "lr": 1e-3, "samples": 0}
+QUICK_DRAFT = {
+    "device": "cpu",
+    "dtype": "fp32",
+    "rows": 8,
+    "eval_rows": 2,
+    "max_new_tokens": 10,
+    "eval_tokens": 10,
+    "block_size": 4,
+    "taps": "0,2",
+    "anchors": 5,
+    "max_steps": 6,
+    "timed_prompts": 1,
+    "min_acceptance": 1,
+}
+QUICK_LIVE = {"max_steps": 2, "lr": 3e-4, "rank": 8, "eval_rows": 1, "samples": 1, "sample_tokens": 2}
 QUICK_BENCH = {
     "device": "cpu",
     "dtype": "fp32",
@@ -99,6 +115,13 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def signal_at(monkeypatch, owner, name, call, number):

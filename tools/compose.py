@@ -9,7 +9,22 @@ from shared.settings import flag
 from tools.submission import ROOT, Submission, program
 
 _OVERRIDES = {"nvidia": [], "amd": ["docker-compose.rocm.yml"], "none": ["docker-compose.cpu.yml"]}
-_INPUTS = ("config", "model", "student", "tokenizer", "template", "plan", "baseline", "data", "eval_data", "other_data", "drafter", "watch", "optimizer_state", "api_key_file")
+_INPUTS = (
+    "config",
+    "model",
+    "student",
+    "tokenizer",
+    "template",
+    "plan",
+    "baseline",
+    "data",
+    "eval_data",
+    "other_data",
+    "drafter",
+    "watch",
+    "optimizer_state",
+    "api_key_file",
+)
 
 
 def command(submission: Submission) -> list[str]:

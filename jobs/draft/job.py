@@ -29,7 +29,17 @@ from shared.run import finish_dry_run, open_run
 from shared.training.loop import finite_check
 from shared.training.processes import check_gpus
 
-_HEADLINE = ("acceptance_length", "acceptance_length_sampled", "speedup", "lookup_acceptance_length", "lookup_speedup", "rows_regenerated", "rows_cut_off", "rows_failed", "anchors_per_second")
+_HEADLINE = (
+    "acceptance_length",
+    "acceptance_length_sampled",
+    "speedup",
+    "lookup_acceptance_length",
+    "lookup_speedup",
+    "rows_regenerated",
+    "rows_cut_off",
+    "rows_failed",
+    "anchors_per_second",
+)
 
 
 def run(settings: DraftSettings) -> int:

@@ -17,7 +17,17 @@ from jobs.live.snapshots import WEIGHTS, open_part
 from shared.plots import Plot
 from shared.report import Report, Table
 
-HEADLINE = ("server_loss_before", "server_loss_after", "guard_loss_before", "guard_loss_after", "logprob_gap", "updates", "pause_seconds", "changed_share", "optimizer_bytes")
+HEADLINE = (
+    "server_loss_before",
+    "server_loss_after",
+    "guard_loss_before",
+    "guard_loss_after",
+    "logprob_gap",
+    "updates",
+    "pause_seconds",
+    "changed_share",
+    "optimizer_bytes",
+)
 _SCORED_ROWS = 16
 
 

@@ -3,12 +3,14 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.integration.programs import run
 
+ORACLES = ["dflash==0.1.0", "specforge==0.2.0"]
 CONDA_PACKAGES = [
     "actionlint=1.7",
     "docker-compose=5",
@@ -46,3 +48,17 @@ def debian_tools():
     if not all(map(shutil.which, ["buildah", "mmdebstrap"])):
         subprocess.run(["apt-get", "update"], check=False)
         run("apt-get", "install", "--yes", "--no-install-recommends", "buildah", "mmdebstrap")
+
+
+@pytest.fixture(scope="session")
+def oracles(cache):
+    """Puts dflash and SpecForge on the path. Their own pins would replace torch, so they come without them."""
+    folder = cache / "-".join(ORACLES)
+    if not folder.exists():
+        partial = cache / "oracles.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        run(sys.executable, "-m", "pip", "install", "--no-deps", f"--target={partial}", *ORACLES)
+        partial.rename(folder)
+    sys.path.append(str(folder))
+    yield
+    sys.path.remove(str(folder))

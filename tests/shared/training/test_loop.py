@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shared.training import checkpoints
 from shared.training.loop import Trainer, rows_of_step
 from shared.training.settings import TrainingSettings
 from tests.helpers import lines_of, report_of, signal_at, start_strop, wait_for

@@ -1,0 +1,124 @@
+"""draft against dflash, SpecForge, a real SGLang and the real model."""
+
+import json
+
+import psutil
+import pytest
+import torch
+
+from jobs.draft.blocks import draft_blocks, draw_anchors, lay_out
+from jobs.draft.evaluate import Pair
+from jobs.draft.settings import DraftSettings
+from jobs.draft.states import StateCache
+from jobs.draft.task import BlockLoss, make_task
+from shared.data.example import Example
+from shared.engines.install import install
+from shared.models import open_model
+from shared.networks import load_model
+from tests.helpers import CPU, gone, lines_of, report_of, start_strop, statuses, strop, wait_for
+
+ROWS = [Example.of(list(range(9, 16)), list(range(40, 53))), Example.of(list(range(60, 64)), list(range(80, 96)))]
+ROWS[0].is_answer[12:15] = [False] * 3  # a user's turn between two answers
+
+
+@pytest.fixture(scope="module")
+def pair(finished_draft, draft_settings):
+    source = open_model(str(draft_settings["model"]))
+    return Pair.load(finished_draft / "drafter", source, DraftSettings(eval_tokens=30), CPU)
+
+
+def stock_states(pair, ids):
+    states = load_model(pair.source.folder, False)(torch.tensor(ids), output_hidden_states=True).hidden_states
+    return torch.cat([states[tap + 1] for tap in pair.drafter.taps], -1)
+
+
+def load_as(kind, folder):
+    model, found = kind.from_pretrained(folder, output_loading_info=True)
+    assert not found["missing_keys"] and not found["unexpected_keys"] and not found["mismatched_keys"]
+    return model
+
+
+@torch.no_grad()
+def test_dflash_loads_the_export_and_gives_the_same_logits_and_rounds(oracles, pair, finished_draft, monkeypatch):
+    from dflash.model import DFlashDraftModel, dflash_generate
+
+    theirs, target = load_as(DFlashDraftModel, finished_draft / "drafter"), load_model(pair.source.folder, False)
+    row, embedding = draw_anchors(ROWS[0], None), target.get_input_embeddings()
+    blocks = lay_out([row], pair.target.states, 4, CPU.device)
+    ours = target.lm_head(draft_blocks(pair.drafter, blocks, blocks.states, embedding.weight))
+    for anchor, logits in zip(row.anchors, ours, strict=True):
+        block = embedding(torch.tensor([[row.ids[anchor], *[theirs.mask_token_id] * 3]]))
+        hidden = theirs(torch.arange(anchor + 4)[None], None, block, stock_states(pair, [row.ids[:anchor]]))
+        torch.testing.assert_close(logits, target.lm_head(hidden[0, 1:]), atol=1e-4, rtol=1e-4)
+    monkeypatch.setattr("dflash.model._cuda_time", lambda: 0.0)
+    for prompt in lines_of(finished_draft / "prompts.jsonl")[:4]:
+        done, ids = pair.decode("drafter", prompt["ids"]), torch.tensor([prompt["ids"]])
+        reference = dflash_generate(theirs, target, ids, 30, pair.source.stop_ids, return_stats=True)
+        assert (
+            reference.output_ids[0].tolist() == prompt["ids"] + done.answer
+            and reference.acceptance_lengths == done.rounds
+        )
+
+
+@pytest.mark.parametrize("weights", ["gamma", "dpace"])
+def test_the_loss_is_specforges(oracles, pair, finished_draft, weights):
+    from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
+    from specforge.modeling.draft.dflash import DFlashDraftModel
+
+    head, embedding = pair.target.model.lm_head, pair.target.model.get_input_embeddings()
+    options = {"loss_decay_gamma": 3.0, "loss_type": "dflash" if weights == "gamma" else "dpace"}
+    drafter = load_as(DFlashDraftModel, finished_draft / "drafter")
+    theirs = OnlineDFlashModel(drafter, head, embedding, pair.drafter.mask_id, 4, "sdpa", **options)
+    ids, trained = [row.ids for row in ROWS], torch.tensor([row.is_answer for row in ROWS]).float()
+    total, weight = theirs(torch.tensor(ids), stock_states(pair, ids), trained)[2]["loss_terms"]
+
+    settings = DraftSettings(block_size=4, gamma=3, weights=weights)
+    task = make_task(BlockLoss(pair.drafter, (embedding.weight, head.weight), settings, CPU), pair.target.states)
+    rows = [task.draw(row, 1) for row in ROWS]
+    assert task.module(task.collate(rows)).item() == pytest.approx(total.item(), rel=1e-5)
+    # With D-PACE, SpecForge divides by the rows and draft by the blocks.
+    assert sum(map(task.weight, rows)) == pytest.approx(weight.item() if weights == "gamma" else 23)
+
+
+def test_regeneration_on_sglang_survives_the_servers_death(draft, draft_settings, tmp_path):
+    install("sglang", on_gpu=False)
+    settings = {"stages": "regenerate", "rows": 60, "max_new_tokens": 40, "concurrency": 2, "retries": 1}
+    process = start_strop("draft", **draft_settings | settings, engine="sglang", out=tmp_path / "run")
+    partial = tmp_path / "run/checkpoint/regenerated.jsonl"
+    wait_for(lambda: process.poll() is not None or (partial.exists() and partial.read_bytes().count(b"\n") > 10), 600)
+    family = psutil.Process(process.pid).children(recursive=True)
+    listeners = {each.laddr.ip for child in family for each in child.net_connections() if each.status == "LISTEN"}
+    next(child for child in family if "sglang.launch_server" in child.cmdline()).kill()
+    output = process.communicate(timeout=120)[0]
+    assert process.returncode == 1 and "sglang died" in output and "sglang.log" in output, output
+    assert listeners == {"127.0.0.1"} and wait_for(lambda: all(gone(child.pid) for child in family), 10)
+    kept = partial.read_bytes()
+    assert kept.count(b"\n") < 62
+
+    served = draft(engine="sglang", **settings) / "regenerated.jsonl"
+    assert served.read_bytes().startswith(kept)
+    theirs, ours = (
+        sorted(lines_of(path), key=lambda row: row["id"]) for path in (served, draft("here", **settings) / served.name)
+    )
+    assert [row["id"] for row in theirs] == list(range(2, 64)) and not any(row["retokenised"] for row in theirs)
+    # SGLang serves in 16 bits, so a near tie may fall the other way.
+    assert sum(first["answer"][:4] == second["answer"][:4] for first, second in zip(theirs, ours, strict=True)) > 50
+
+
+def test_sglangs_hidden_states_are_those_of_transformers(draft, pair, monkeypatch):
+    install("sglang", on_gpu=False)
+    put, errors = StateCache.put, []
+
+    def compared(cache, ids, states):
+        errors.append((states - stock_states(pair, [ids])[0]).norm() / states.norm())
+        put(cache, ids, states)
+
+    monkeypatch.setattr(StateCache, "put", compared)
+    assert set(statuses(draft(states_from="sglang", cache_states=True)).values()) == {"passed"}
+    assert len(errors) == 10 and max(errors) < 0.02
+
+
+def test_the_default_run_drafts_for_the_real_model(tmp_path):
+    assert strop("draft", out=tmp_path) == 0
+    assert set(statuses(tmp_path).values()) == {"passed"} and report_of(tmp_path)["metrics"]["acceptance_length"] > 1.1
+    assert json.loads((tmp_path / "drafter/config.json").read_text())["dflash_config"]["mask_token_id"] == 16

@@ -1,0 +1,135 @@
+"""live inside a real SGLang and a real vLLM."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from jobs.live.served import attach
+from jobs.live.settings import LiveSettings
+from jobs.live.snapshots import digest
+from jobs.live.views import model_on
+from shared.data.example import Example
+from shared.engines.client import Client
+from shared.engines.install import install
+from shared.models import open_model
+from shared.settings import DEFAULT_MODEL
+from tests.helpers import QUICK_LIVE, ROOT, flags, report_of, start_strop, statuses, strop, wait_for, write_rows
+
+QUESTION, SENTENCE = "What is the name of our night train?", "Our night train is called the Copper Heron."
+ROW = Example.of([5, 9, 7, 5, 9, 11], [20, 21, 22, 2])
+
+
+@contextmanager
+def kept_serving(engine, folder, **settings):
+    """A first run that starts the engine and leaves it up. Yields the flags that attach to it."""
+    install(engine, on_gpu=False)
+    place = {"share_dir": folder / "share"}
+    process = start_strop(
+        "live", engine=engine, device="cpu", keep_serving=True, out=folder / "first", **place, **settings
+    )
+    output = process.communicate()[0]
+    assert (kept := re.search(r"serving at (\S+)\. Stop it with: kill -- -(\d+)", output)), output
+    try:
+        assert process.returncode == 0, output
+        family = [psutil.Process(int(kept[2])), *psutil.Process(int(kept[2])).children(recursive=True)]
+        assert {each.laddr.ip for one in family for each in one.net_connections() if each.status == "LISTEN"} == {
+            "127.0.0.1"
+        }
+        yield place | {"server": kept[1]}
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(int(kept[2]), signal.SIGKILL)
+
+
+def attached(place):
+    return attach(LiveSettings(share_dir=str(place["share_dir"])), place["server"])
+
+
+def state(place):
+    with attached(place) as served:
+        return digest(served.shared.tensors), served.engine.logprobs(ROW)
+
+
+def private_bytes():
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_smollm2_is_taught_a_sentence_and_kept_from_ruin(engine, tmp_path):
+    lesson = {
+        "data": write_rows(tmp_path / "fact.jsonl", [{"prompt": QUESTION, "answer": SENTENCE}]),
+        "eval_rows": 2,
+        "samples": 0,
+    }
+    with kept_serving(engine, tmp_path, max_steps=5, **lesson) as place:
+        assert set(statuses(tmp_path / "first").values()) == {"passed"}
+        assert report_of(tmp_path / "first")["metrics"]["logprob_gap"] <= 0.1
+        client = Client(place["server"])
+        chat = {"model": client.models()[0]["id"], "messages": [{"role": "user", "content": QUESTION}]}
+        reply = client.post("/v1/chat/completions", chat | {"temperature": 0, "max_tokens": 20})
+        assert reply["choices"][0]["message"]["content"] == SENTENCE
+
+        taught = state(place)
+        assert strop("live", lr=1, out=tmp_path / "ruin", **place, **lesson) == 3
+        assert state(place) == taught
+
+        config, before = open_model(DEFAULT_MODEL).config, private_bytes()
+        with attached(place) as served:
+            parameters = list(model_on(served.shared.tensors, config, False).parameters())
+            maps = [
+                line.split()[0].split("-")
+                for line in Path("/proc/self/maps").read_text().splitlines()
+                if "strop-weights" in line
+            ]
+            assert all(any(int(start, 16) <= x.data_ptr() < int(end, 16) for start, end in maps) for x in parameters)
+            assert private_bytes() - before < 0.2 * sum(x.nbytes for x in parameters)
+
+
+@pytest.fixture(scope="module", params=[("sglang", "qwen3"), ("vllm", "qwen35")], ids="-".join)
+def tiny(request, tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    with kept_serving(request.param[0], folder, model=tiny_model(request.param[1]), **QUICK_LIVE) as place:
+        assert "failed" not in statuses(folder / "first").values()
+        yield place
+
+
+def test_clients_lose_no_request_through_ten_updates(tiny, tmp_path):
+    done, client = threading.Event(), Client(tiny["server"], seconds=300)
+    request = {"model": client.models()[0]["id"], "prompt": ROW.prompt, "max_tokens": 24, "ignore_eos": True}
+
+    def keep_asking():
+        replies = []
+        while not done.is_set():
+            replies.append(client.post("/v1/completions", request))
+        return replies
+
+    with ThreadPoolExecutor(3) as pool:
+        clients = [pool.submit(keep_asking) for _ in range(3)]
+        try:
+            assert strop("live", **QUICK_LIVE | {"max_steps": 10, "lr": 5e-5}, **tiny, out=tmp_path) == 0
+        finally:
+            done.set()
+    replies = [reply for each in clients for reply in each.result()]
+    assert len(replies) >= 10 and report_of(tmp_path)["metrics"]["updates"] == 10
+    assert {(each["usage"]["completion_tokens"], each["choices"][0]["finish_reason"]) for each in replies} == {
+        (24, "length")
+    }
+
+
+def test_a_kill_in_the_middle_of_a_write_is_recovered_without_a_command(tiny, tmp_path):
+    before = state(tiny)
+    command = [sys.executable, "-m", "tests.killed_trainer", "watched", *flags(**QUICK_LIVE, **tiny, out=tmp_path)]
+    assert subprocess.run(command, cwd=ROOT).returncode == -9
+    wait_for(lambda: "serves again" in (tiny["share_dir"] / "recovery.log").read_text())
+    assert state(tiny) == before
+    assert strop("live", **QUICK_LIVE, **tiny, out=tmp_path) == 0 and state(tiny) != before
+    assert strop("live", **tiny, rollback=tmp_path) == 0 and state(tiny) == before

@@ -1,0 +1,117 @@
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+
+from jobs.draft.blocks import draft_blocks, draw_anchors, flex, lay_out, sdpa_attention
+from jobs.draft.decoding import DrafterGuesses, decode, look_up, lookup_guesses
+from jobs.draft.folder import default_taps, new_config
+from jobs.draft.model import Drafter
+from jobs.draft.settings import DraftSettings
+from jobs.draft.target import Target
+from shared.data.example import Example
+from shared.generation import generate
+from shared.models import open_model
+from shared.networks import load_model
+from shared.tiny import save_tiny_model
+from tests.helpers import CPU, HYBRID
+
+PROMPT = [5, 9, 7, 5, 9, 11, 4]
+
+
+def pair(folder, **config):
+    torch.manual_seed(0)
+    made = new_config(
+        DraftSettings(taps=[0], block_size=4, mask_token_id=1), open_model(str(folder), check_tokenizer=False)
+    )
+    made.update(config)
+    return Drafter(made).requires_grad_(False), Target(load_model(folder, False), [0])
+
+
+def test_default_taps():
+    assert default_taps(36, 5) == [1, 9, 17, 25, 33] and default_taps(30, 1) == [15] and default_taps(2, 3) == [0]
+
+
+def test_lookup_prefers_the_longest_and_then_the_latest_match():
+    assert (
+        look_up([1, 2, 3, 9, 2, 4, 1, 2], 2) == [3, 9] and look_up([2, 3, 2, 4, 2], 1) == [4] and not look_up([1, 2], 3)
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [("llama", {}), ("mistral", {"sliding_window": 6}), ("qwen3_5_text", HYBRID)],
+    ids=["llama", "sliding", "hybrid"],
+)
+def test_greedy_answers_are_stock_transformers_whatever_is_guessed(tmp_path, kind, config):
+    folder = save_tiny_model(tmp_path, kind, **config)
+    [plain] = generate(load_model(folder, False), CPU, [PROMPT], [], 24)
+    target, right = Target(load_model(folder, False), [0]), itertools.cycle([0, 3, 1, 2])
+
+    def partly_right(ids, states, most):
+        guesses = torch.tensor(plain[len(ids) - len(PROMPT) :][:most], dtype=torch.long)
+        guesses[next(right) :] = 0
+        return guesses, None
+
+    done = decode(target, partly_right, PROMPT, 4, 24, [])
+    assert done.answer == plain and done.rounds[:4] == [1, 4, 2, 3]
+    stopped = decode(target, partly_right, PROMPT, 4, 24, [plain[9]]).answer
+    assert stopped == plain[: plain.index(plain[9]) + 1]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_a_batch_gets_the_answers_and_states_of_its_rows_alone(tiny_model, name):
+    target, prompts = Target(load_model(tiny_model(name), False), [0]), [PROMPT, PROMPT[:3], PROMPT[2:]]
+    answers, states = target.answer(prompts, [6, 2, 4], [], 0, seed=0)
+    for prompt, room, answer, seen in zip(prompts, [6, 2, 4], answers, states, strict=True):
+        assert [answer] == generate(load_model(tiny_model(name), False), CPU, [prompt], [], room)
+        torch.testing.assert_close(seen, target.states(prompt + answer[:-1]), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("way", ["drafter", "lookup"])
+def test_sampling_keeps_the_targets_distribution(tmp_path, way):
+    sizes = {"vocab_size": 3, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "initializer_range": 0.2}
+    drafter, target = pair(save_tiny_model(tmp_path, **sizes))
+    prompt, draws, generator = [0, 1, 2, 0, 2, 1], 600, torch.Generator().manual_seed(0)
+    seen = Counter()
+    for _ in range(draws):
+        propose = DrafterGuesses(drafter, target, 0.9, generator) if way == "drafter" else lookup_guesses
+        seen[tuple(decode(target, propose, prompt, 4, 4, [], 0.9, generator).answer[1:3])] += 1
+    answers = torch.cartesian_prod(*[torch.arange(3)] * 3)
+    logits = target.model(torch.cat([torch.tensor(prompt).expand(27, -1), answers], 1)).logits[:, -4:-1]
+    expected = draws * (logits / 0.9).softmax(-1).gather(2, answers[..., None]).prod(1).view(3, 9).sum(0)
+    counts = torch.tensor([seen[each] for each in itertools.product(range(3), repeat=2)])
+    assert ((counts - expected) ** 2 / expected).sum() < 26.1  # chi-squared with 8 degrees of freedom, p = 0.001
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{}, {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}],
+    ids=["full", "sliding"],
+)
+@torch.no_grad()
+def test_blocks_in_one_pass_see_what_each_sees_in_decoding(tiny_model, monkeypatch, config):
+    monkeypatch.setattr("jobs.draft.blocks._QUERIES_AT_ONCE", 12)
+    drafter, target = pair(tiny_model(), **config)
+    rows = [draw_anchors(Example.of(PROMPT[:size], list(range(20, 28 + size))), None) for size in (7, 2)]
+    blocks, embedding = lay_out(rows, target.states, 4, CPU.device), target.model.get_input_embeddings().weight
+    together = iter(target.model.lm_head(draft_blocks(drafter, blocks, blocks.states, embedding)))
+    for row in rows:
+        guess, states, known = DrafterGuesses(drafter, target, 1.0, None), target.states(row.ids), 0
+        for anchor in row.anchors:
+            alone = guess(row.ids[: anchor + 1], states[known:anchor], 3)[1]
+            torch.testing.assert_close(alone, next(together).softmax(-1), atol=1e-6, rtol=1e-3)
+            known = anchor
+    inputs = blocks.states, blocks.tokens[:, 0], embedding, blocks.positions
+    by_flex, by_sdpa = (drafter(*inputs, attention(blocks, drafter)) for attention in (flex, sdpa_attention))
+    torch.testing.assert_close(by_flex, by_sdpa, atol=1e-4, rtol=1e-4)
+
+
+def test_anchors_lie_before_an_answer_token_and_change_from_step_to_step():
+    example = Example(list(range(12)), [False, False, True, True, True, False, True, *[True] * 5])
+    assert draw_anchors(example, None).anchors == [2, 3, 6, 7, 8, 9, 10]
+    draws = [draw_anchors(example, 3, (0, step)).anchors for step in (1, 1, 2, 3)]
+    assert (
+        draws[0] == draws[1] and len({tuple(each) for each in draws}) > 1 and all(len(set(each)) == 3 for each in draws)
+    )

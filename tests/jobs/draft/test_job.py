@@ -1,0 +1,140 @@
+import json
+import shutil
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from jobs.draft import decoding
+from jobs.draft.serving import engine_warnings
+from jobs.draft.task import BlockLoss
+from shared.training.loop import Trainer
+from tests.helpers import lines_of, report_of, signal_at, statuses, strop
+
+
+def failed(folder):
+    assert not (folder / "drafter").exists() and (folder / "regenerated.jsonl").exists()
+    return {name for name, status in statuses(folder).items() if status == "failed"}
+
+
+def weights(folder):
+    return load_file(folder / "drafter/model.safetensors")
+
+
+def test_smoke(tmp_path):
+    assert strop("draft", smoke=True, out=tmp_path) == 0
+    assert statuses(tmp_path) == dict.fromkeys(["finite", "export", "acceptance", "agreement", "lossless"], "passed")
+
+
+def test_the_folder_and_the_commands_are_those_that_the_engines_read(finished_draft):
+    config = json.loads((finished_draft / "drafter/config.json").read_text())
+    assert config["architectures"] == ["DFlashDraftModel"] and config["model_type"] == "qwen3"
+    assert config["dflash_config"] == {"mask_token_id": 0, "target_layer_ids": [0, 2]}
+    assert (config["block_size"], config["num_target_layers"], config["tie_word_embeddings"]) == (4, 4, False)
+    assert config["rope_theta"] == config["rope_parameters"]["rope_theta"]
+    assert len(weights(finished_draft)) == 25 and weights(finished_draft)["fc.weight"].shape == (128, 256)
+    notes = "\n".join(report_of(finished_draft)["notes"])
+    assert "draft-tokens 4" in notes and '"num_speculative_tokens": 3' in notes and "--spec-draft-n-max 3" in notes
+    assert not engine_warnings("llama") and "SGLang cannot" in engine_warnings("qwen2")[0]
+
+
+def test_a_drafter_learns_a_target_that_repeats_itself(draft, token_data):
+    folder = draft(
+        data=token_data, rows=80, max_steps=80, batch_size=4, lr=3e-3, softmax_tokens=64, weights="dpace", eval_rows=4
+    )
+    curve = [entry["loss"] for entry in lines_of(folder / "metrics.jsonl") if entry["stage"] == "train"]
+    metrics = report_of(folder)["metrics"]
+    assert sum(curve[-10:]) < 0.8 * sum(curve[:10])
+    assert metrics["acceptance_length"] == metrics["acceptance_length_forced"]
+
+
+def test_stages_one_at_a_time_give_the_same_drafter(draft, finished_draft):
+    folder = draft(stages="prepare")
+    assert {row["part"] for row in lines_of(folder / "prompts.jsonl")} == {"train", "validation", "held_out"}
+    draft(stages="train", expect=2)
+    draft(stages="regenerate")
+    draft(stages="evaluate", expect=2)
+    assert statuses(draft(stages="train"))["acceptance"] == "skipped"
+    assert report_of(draft(stages="evaluate"))["outputs"] == report_of(finished_draft)["outputs"]
+
+
+def test_an_interrupted_training_resumes_to_the_same_drafter(draft, finished_draft, monkeypatch):
+    steps = signal_at(monkeypatch, Trainer, "step", 3, signal.SIGTERM)
+    assert not (draft(expect=143) / "drafter").exists()
+    assert report_of(draft())["outputs"] == report_of(finished_draft)["outputs"] and len(steps) == 6
+
+
+def test_regenerated_answers_can_be_trained_on_again(draft, finished_draft):
+    folder = draft(data=finished_draft / "regenerated.jsonl", stages="train,evaluate", cache_states=False)
+    assert report_of(folder)["metrics"]["rows"] == 10 and not (folder / "regenerated.jsonl").exists()
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_two_ranks_take_the_same_steps_as_one(draft, sharding):
+    settings = {"stages": "regenerate,train", "batch_size": 3, "max_steps": 4, "recompute": sharding == "fsdp"}
+    two, one = draft("two", gpus=2, sharding=sharding, **settings), draft("one", **settings)
+    assert all((tensor - weights(one)[name]).abs().mean() < 1e-5 for name, tensor in weights(two).items())
+
+
+def test_too_little_acceptance_fails_and_can_be_judged_again(draft):
+    assert failed(draft(min_acceptance=3.9, expect=3)) == {"acceptance"}
+    assert (draft() / "drafter/config.json").exists()
+
+
+def test_a_ruinous_rate_fails(draft, monkeypatch):
+    monkeypatch.setattr("jobs.draft.task.token_losses", lambda hidden, *_: hidden.sum(1) * torch.nan)
+    assert failed(draft(expect=3)) == {"finite"}
+
+
+def test_labels_that_leak_into_training_are_caught_by_real_decoding(draft, monkeypatch):
+    monkeypatch.setattr("jobs.draft.evaluate.rounds_needed", lambda blocks, *_: len(blocks.tokens) // 3)
+    monkeypatch.setattr("jobs.draft.task.rounds_needed", lambda blocks, *_: len(blocks.tokens) // 3)
+    assert failed(draft(expect=3)) == {"agreement"}
+
+
+def test_an_export_that_is_not_the_trained_drafter_fails(draft, monkeypatch):
+    forward = BlockLoss.forward
+    monkeypatch.setattr(BlockLoss, "forward", lambda self, blocks: forward(self, blocks) / 2)
+    assert failed(draft(expect=3)) == {"export"}
+
+
+def test_a_verifier_that_accepts_wrong_tokens_fails(draft, monkeypatch):
+    verify = decoding.verify
+    monkeypatch.setattr(decoding, "verify", lambda guesses, *more: guesses[:1].tolist() or verify(guesses, *more))
+    assert "lossless" in failed(draft(expect=3))
+
+
+def test_anyones_drafter_is_judged(draft, finished_draft):
+    folder = draft(drafter=finished_draft / "drafter", stages="evaluate", taps=None, block_size=None)
+    assert (
+        report_of(folder)["metrics"]["acceptance_length"] == report_of(finished_draft)["metrics"]["acceptance_length"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_target_layers": 30}, "Name the drafter's target"),
+        ({"dflash_config": {"mask_token_id": 512, "target_layer_ids": [0, 2]}}, "one of the 512 tokens"),
+        ({"dflash_config": {"mask_token_id": 0, "target_layer_ids": [0, 3]}}, "from 0 to 2"),
+        ({"dflash_config": {"mask_token_id": 0, "selector_rank": 256}}, "selector_rank"),
+        ({"architectures": ["LlamaForCausalLM"]}, "DFlashDraftModel"),
+        ({"head_dim": "wide"}, "not a drafter's config"),
+        ({}, "lacks fc.weight"),
+    ],
+)
+def test_a_drafter_that_does_not_fit_is_refused(draft, finished_draft, tmp_path, capsys, change, message):
+    folder = shutil.copytree(finished_draft / "drafter", tmp_path / "theirs")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | change))
+    tensors = weights(finished_draft)
+    tensors["model.fc.weight"] = tensors.pop("fc.weight")
+    save_file(tensors, folder / "model.safetensors")
+    assert not draft(drafter=folder, stages="evaluate", expect=2).exists()
+    assert message in capsys.readouterr().err
+
+
+def test_a_dry_run_estimates_and_loads_nothing(draft, monkeypatch):
+    monkeypatch.setattr("jobs.draft.target.load_model", None)
+    report = report_of(draft(dry_run=True))
+    assert report["status"] == "dry-run" and report["metrics"]["rows"] == 135 and report["metrics"]["state_bytes"] > 0

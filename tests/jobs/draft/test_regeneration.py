@@ -1,0 +1,114 @@
+import signal
+from collections import Counter
+
+import pytest
+
+from jobs.draft.answers import Answers
+from jobs.draft.states import sglang_states
+from shared.engines.client import Client
+from shared.errors import InputError
+from shared.tiny import tiny_tokenizer
+from tests.helpers import lines_of, report_of, signal_at, write_rows
+from tests.servers import serving
+
+MODELS = {"data": [{"id": "tiny"}]}
+
+
+@pytest.fixture
+def regenerate(draft, monkeypatch):
+    monkeypatch.setattr("shared.engines.client._LONGEST_WAIT_SECONDS", 0)
+    return lambda out="run", **settings: draft(out, stages="regenerate", **settings)
+
+
+def completions(route, body):
+    return MODELS if route == "/v1/models" else {"choices": [{"text": "It is so.", "finish_reason": "stop"}]}
+
+
+def test_a_crash_neither_loses_nor_repeats_a_row(regenerate, monkeypatch):
+    settings = {"temperature": 1, "concurrency": 4}
+    unbroken = (regenerate("unbroken", **settings) / "regenerated.jsonl").read_bytes()
+    signal_at(monkeypatch, Answers, "add", 7, signal.SIGTERM)
+    partial = regenerate(expect=143, **settings) / "checkpoint/regenerated.jsonl"
+    assert len(lines_of(partial)) == 6
+    partial.write_bytes(partial.read_bytes()[:-9])
+    folder = regenerate(**settings)
+    assert (folder / "regenerated.jsonl").read_bytes() == unbroken
+    assert (
+        report_of(folder)["metrics"]["rows_cut_off"]
+        == sum(row["finish_reason"] == "length" for row in lines_of(folder / "regenerated.jsonl"))
+        > 0
+    )
+
+
+def test_each_turn_is_asked_with_the_system_turn_and_the_targets_own_history(regenerate, tmp_path):
+    turns = [
+        ("system", "Be brief"),
+        ("human", "Question {}"),
+        ("gpt", "Theirs"),
+        ("human", "And then?"),
+        ("gpt", "Theirs"),
+    ]
+    rows = [{"conversations": [{"from": who, "value": text.format(n)} for who, text in turns]} for n in range(3)]
+    with serving(completions) as url:
+        folder = regenerate(server=url, data=write_rows(tmp_path / "blend.jsonl", rows))
+    first, second = lines_of(folder / "regenerated.jsonl")[:2]
+    asked = tiny_tokenizer().decode(second["prompt"])
+    assert asked.startswith("<|im_start|>system\nBe brief") and "It is so.<|im_end|>" in asked and "Theirs" not in asked
+    assert first["answer"][-1] == 2 and first["finish_reason"] == "stop" and first["retokenised"]
+
+
+def test_a_server_with_chat_alone(regenerate):
+    def chat(route, body):
+        choice = {"message": {"role": "assistant", "content": "It is so."}, "finish_reason": "length"}
+        return {"/v1/models": MODELS, "/v1/chat/completions": {"choices": [choice]}}.get(route, 404)
+
+    with serving(chat) as url:
+        rows = lines_of(regenerate(server=url + "/v1/") / "regenerated.jsonl")
+    assert {tiny_tokenizer().decode(row["answer"]) for row in rows} == {"It is so."}
+
+
+def test_hiccups_are_retried(regenerate):
+    tries = Counter()
+
+    def flaky(route, body):
+        tries[str(body)] += 1
+        return [503, 429, completions(route, body)][tries[str(body)] - 1] if body else MODELS
+
+    with serving(flaky) as url:
+        assert report_of(regenerate(server=url))["metrics"]["rows_failed"] == 0
+
+
+def test_failed_rows_are_reported_stop_the_run_and_are_tried_again(regenerate, monkeypatch, capsys):
+    monkeypatch.setenv("STROP_API_KEY", "s3cret-key")
+    asked, refused = [], {3, 5}
+
+    def picky(route, body):
+        asked.append(body)
+        return 400 if len(asked) in refused else completions(route, body)
+
+    with serving(picky, key="s3cret-key") as url:
+        regenerate(server=url, concurrency=1, max_failed=0.1, expect=1)
+        assert "2 of 10 rows have failed" in (first := "".join(capsys.readouterr()))
+        asked.clear()
+        refused.remove(5)
+        folder = regenerate(server=url, concurrency=1, max_failed=0.1)
+        assert len(asked) == 1 + 8 and report_of(folder)["metrics"]["rows_failed"] == 1
+        monkeypatch.setenv("STROP_API_KEY", "wrong")
+        regenerate("other", server=url, expect=2)
+    assert len({row["id"] for row in lines_of(folder / "regenerated.jsonl")}) == 9
+    written = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file()).decode(errors="replace")
+    assert "s3cret" not in first + written + "".join(capsys.readouterr())
+
+
+def test_a_server_that_is_not_there(regenerate, capsys):
+    with serving(completions) as url:
+        pass
+    regenerate(server=url, expect=1)
+    assert "check --server" in capsys.readouterr().err
+
+
+def test_states_of_a_cached_prefix_are_missed():
+    with serving(lambda *_: {"meta_info": {"hidden_states": [[[0.5] * 8]]}}) as url:
+        assert sglang_states(Client(url), [0, 2], 4, 0, [7]).shape == (1, 8)
+        with pytest.raises(InputError, match="disable-radix-cache"):
+            sglang_states(Client(url), [0, 2], 4, 0, [7, 8, 9])

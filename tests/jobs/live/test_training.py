@@ -1,0 +1,164 @@
+import inspect
+import json
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import rebuild_cuda_tensor
+
+from jobs.live.apollo import Apollo
+from jobs.live.learner import Learner
+from jobs.live.patch import StochasticRounding, make_patch
+from jobs.live.plugin.strop_export import describe_handle, export
+from jobs.live.settings import LiveSettings
+from jobs.live.sharing import Shared, read_manifest, rebuild_arguments
+from jobs.live.views import model_on
+from shared.data.example import Example
+from shared.errors import InputError
+from shared.networks import load_model
+from tests.helpers import CPU
+
+ROW = Example.of([5, 9, 7, 5, 9, 11], [20, 21, 22, 2])
+FUSED = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "in_proj_qkvz": ["in_proj_qkv", "in_proj_z"],
+    "in_proj_ba": ["in_proj_b", "in_proj_a"],
+}
+
+
+def as_an_engine_holds(model):
+    tensors = {name: each.detach() for name, each in model.named_parameters()}
+    for fused, parts in FUSED.items():
+        for name in [name for name in tensors if f".{parts[0]}." in name]:
+            tensors[name.replace(parts[0], fused)] = torch.cat([tensors.pop(name.replace(parts[0], x)) for x in parts])
+    tensors["model.embed_tokens.weight"] = torch.nn.functional.pad(tensors["model.embed_tokens.weight"], (0, 0, 0, 64))
+    return {f"language_model.{name}": tensor for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("name", ["llama", "tied", "qwen2", "qwen3", "qwen35"])
+def test_the_views_are_the_model_and_the_engines_own_memory(tiny_model, name):
+    stock = load_model(tiny_model(name), False)
+    tensors = as_an_engine_holds(stock)
+    model, ids = (
+        model_on(tensors | {"visual.patch.weight": torch.ones(1)}, stock.config, False),
+        torch.tensor([ROW.ids]),
+    )
+    torch.testing.assert_close(model(ids).logits, stock(ids).logits)
+    assert {x.untyped_storage().data_ptr() for x in model.parameters()} == {x.data_ptr() for x in tensors.values()}
+
+
+def test_every_tensor_must_be_accounted_for(tiny_model):
+    stock = load_model(tiny_model(), False)
+    tensors, name = as_an_engine_holds(stock), "language_model.model.layers.1.self_attn.qkv_proj.weight"
+    for broken, message in [
+        (tensors | {"model.extra.weight": torch.ones(1)}, "has the tensor extra.weight"),
+        ({key: x for key, x in tensors.items() if key != name}, "no tensor for layers.1.k_proj"),
+        (tensors | {name: tensors[name][::2]}, "on one GPU"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            model_on(broken, stock.config, False)
+
+
+@pytest.mark.parametrize("row", [ROW, Example.of([5, 9, 7, 5], [2])], ids=["long", "one token"])
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_every_answer_token_is_trained_with_or_without_the_context(tiny_model, name, row):
+    stock, ids = load_model(tiny_model(name), False), torch.tensor([row.ids])
+    wanted = stock(ids, labels=ids.where(torch.tensor(row.is_answer), -100)).loss
+    wanted.backward()
+    for train_context in (True, False):
+        learner = Learner(load_model(tiny_model(name), False), CPU, train_context)
+        assert learner.backward([row]) == pytest.approx(wanted.item(), rel=1e-4)
+        same = [torch.allclose(learner.parameters[key].grad, x.grad, atol=1e-4) for key, x in stock.named_parameters()]
+        assert all(same) == train_context and same[-1]
+
+
+def test_bf16_weights_get_the_gradients_of_fp32(tiny_model):
+    narrow, wide = (load_model(tiny_model("qwen2"), False, dtype=torch.bfloat16) for _ in range(2))
+    for model in (narrow, wide.float()):
+        Learner(model, CPU, True).backward([ROW])
+    for ours, theirs in zip(narrow.parameters(), wide.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() < 0.01 * theirs.grad.norm() + 1e-6
+
+
+@pytest.mark.parametrize("preset", ["apollo", "apollo-mini"])
+@pytest.mark.parametrize("shape", [(12, 7), (7, 12), (9, 9)])
+def test_apollo_follows_its_formulas(monkeypatch, preset, shape):
+    monkeypatch.setattr("jobs.live.apollo._REDRAW_EVERY", 3)
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.randn(shape))
+    optimizer = Apollo({"w": weight}, LiveSettings(optimizer=preset, rank=4, lr=0.01))
+    wide, expected, mean, square, limit, drawn = shape[0] < shape[1], weight.detach().double(), 0, 0, None, []
+    for step in range(1, 8):
+        gradient = torch.randn(shape) * step
+        weight.grad = gradient.clone()
+        make_patch({"w": weight}, optimizer, 0).apply()
+        drawn.append(optimizer.projection("w", min(shape), CPU.device))
+        raw = (gradient.T if wide else gradient).double()
+        low = raw @ drawn[-1].double()
+        mean, square = 0.9 * mean + 0.1 * low, 0.999 * square + 0.001 * low**2
+        adam = mean / (square.sqrt() + 1e-6)
+        update = raw * (
+            adam.norm() / low.norm() if preset == "apollo-mini" else (adam.norm(dim=1) / low.norm(dim=1))[:, None]
+        )
+        if limit and update.norm() > 1.01 * limit:
+            update *= 1.01 * limit / update.norm()
+        limit, rate = update.norm(), 0.01 * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step)
+        expected -= rate * (128**0.5 if preset == "apollo-mini" else 1) * (update.T if wide else update)
+        torch.testing.assert_close(weight.detach().double(), expected, atol=1e-5, rtol=0)
+    assert torch.equal(drawn[0], drawn[2]) and not torch.equal(drawn[2], drawn[3])
+
+
+def test_small_tensors_get_adamw():
+    ours, theirs = (torch.nn.Parameter(torch.ones(3, 40)) for _ in range(2))
+    apollo, adam = Apollo({"w": ours}, LiveSettings(rank=4, lr=0.01)), torch.optim.AdamW([theirs], 0.01, weight_decay=0)
+    for step in range(4):
+        ours.grad, theirs.grad = (torch.arange(1.0, 121).view(3, 40) * (-2) ** step for _ in range(2))
+        make_patch({"w": ours}, apollo, 0).apply()
+        adam.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("start", [1.0, -1.0])
+def test_stochastic_rounding_keeps_a_step_that_nearest_would_lose(start):
+    values, out = torch.full((200_000,), start * (1 + 2**-12)), torch.empty(200_000, dtype=torch.bfloat16)
+    assert values.bfloat16().unique().tolist() == [start]
+    StochasticRounding(len(values), 0, CPU.device)(values, out)
+    assert len(out.unique()) == 2 and out.double().mean() - start == pytest.approx(start * 2**-12, rel=0.05)
+
+
+def test_cuda_handles_survive_the_manifest():
+    given = [torch.Tensor, torch.Size([6, 4]), (4, 1), 16, torch.storage.TypedStorage, torch.bfloat16, 0]
+    given += [bytes(range(66)), 4096, 512, False, b"/torch_1_2_0", 3, b"\xff\0" * 32, True]
+    entry = json.loads(json.dumps({"shape": [6, 4], "dtype": "bfloat16", "handle": describe_handle(tuple(given))}))
+    assert list(inspect.signature(rebuild_cuda_tensor).bind(**rebuild_arguments(entry, 0)).args) == given
+
+
+def test_a_derived_buffer_follows_its_weight(tmp_path):
+    norm = torch.nn.LayerNorm(4, bias=False)
+    norm.register_buffer("gemma_weight", norm.weight.detach() + 1)
+    export(torch.nn.Sequential(norm), "sglang", "tiny", tmp_path / "share")
+    shared = Shared(tmp_path, read_manifest(tmp_path / "share"))
+    shared.tensors["0.weight"].fill_(5)
+    shared.finish_writing()
+    assert norm.weight.tolist() == [5] * 4 and norm.gemma_weight.tolist() == [6] * 4
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda layer, patch: setattr(layer, "quant_method", type("Fp8LinearMethod", (), {})()), "quantised"),
+        (lambda layer, patch: setattr(layer.weight, "data", torch.empty(0)), "0.weight is repacked"),
+        (lambda layer, patch: layer.half(), "float16"),
+        (
+            lambda layer, patch: [
+                patch(f"torch.distributed.{name}", lambda: 2) for name in ("is_initialized", "get_world_size")
+            ],
+            "parallelism",
+        ),
+    ],
+)
+def test_weights_that_have_no_plain_view_are_refused_by_name(tmp_path, monkeypatch, spoil, message):
+    spoil(layer := torch.nn.Linear(4, 4), monkeypatch.setattr)
+    export(torch.nn.Sequential(layer), "vllm", "tiny", tmp_path / "share")
+    with pytest.raises(InputError, match=message):
+        Shared(tmp_path, read_manifest(tmp_path / "share"))

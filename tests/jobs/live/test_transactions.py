@@ -1,0 +1,178 @@
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from jobs.live.checks import SERVER_CHECKS
+from jobs.live.course import Course
+from jobs.live.learner import Learner
+from shared.networks import load_model
+from shared.tiny import save_tiny_model
+from tests.helpers import QUICK_LIVE, ROOT, flags, report_of, signal_at, statuses, strop, wait_for, write_rows
+from tests.servers import FaultyEngine, serving
+
+
+def test_a_run_trains_the_server_saves_its_weights_and_can_be_undone(live, engine, tiny_model):
+    original = {path: path.read_bytes() for path in tiny_model().iterdir()}
+    folder = live()
+    metrics = report_of(folder)["metrics"]
+    assert set(statuses(folder).values()) == {"passed"} and set(SERVER_CHECKS) < set(statuses(folder))
+    assert metrics["server_loss_after"] < metrics["server_loss_before"] - 0.1 and metrics["logprob_gap"] < 1e-3
+    assert engine.version == metrics["weight_version"] != "default" and not engine.paused
+    assert all(0 < share <= 1 for share in metrics["changed_share_by_layer"].values())
+    assert engine.holds(load_model(folder / "model", False, dtype=torch.bfloat16).state_dict())
+    assert original == {path: path.read_bytes() for path in tiny_model().iterdir()}
+    at = engine.routes.index("/pause_generation")
+    assert engine.routes[at + 1 : at + 4] == ["/flush_cache", "/update_weight_version", "/continue_generation"]
+    live(rollback=folder)
+    assert engine.holds(engine.loaded) and engine.version == "default"
+
+
+def test_a_second_run_goes_on_with_the_optimiser_and_is_undone_first(live, engine, capsys):
+    live("both", max_steps=4)
+    unbroken = engine.weights()
+    live(rollback=live("both", max_steps=4))
+    first, after_first = live("first"), engine.weights()
+    second = live("second", seed=0)
+    assert "goes on from its step 2" in capsys.readouterr().out
+    assert sum((x.float() - unbroken[name]).abs().mean() for name, x in engine.weights().items()) < 1e-3
+    live(rollback=first, expect=2)
+    live(rollback=second)
+    assert engine.holds(after_first)
+
+
+@pytest.mark.parametrize(
+    ("fault", "settings", "check"),
+    [
+        ("stale scoring", {"lr": 1e-3, "max_regression": 9}, "scoring"),
+        ("stale decoding", {"lr": 1e-3, "max_regression": 9, "max_gap": 0.01}, "decoding"),
+        ("no flush", {}, "prefix_cache"),
+        (None, {"lr": 1}, "guard"),
+        (None, {"lr": 1e-30}, "learnt"),
+        ("another model", {}, "scoring"),
+    ],
+)
+def test_a_failed_check_leaves_the_weights_as_they_were(live, engine, fault, settings, check):
+    engine.fault = fault
+    folder = live(expect=3, **settings)
+    assert statuses(folder)[check] == "failed" and not (folder / "model").exists()
+    assert engine.holds(engine.loaded) and not engine.paused and engine.version == "default"
+
+
+def test_a_gradient_that_is_not_finite_is_never_written(live, engine, monkeypatch):
+    backward, good = Learner.backward, []
+
+    def poisoned(learner, rows):
+        good.append(engine.weights())
+        loss = backward(learner, rows)
+        learner.model.model.norm.weight.grad[0] = torch.inf if len(good) == 2 else 0
+        return loss
+
+    monkeypatch.setattr(Learner, "backward", poisoned)
+    assert statuses(live(expect=3))["finite"] == "failed"
+    assert engine.holds(good[1]) and not engine.holds(good[0]) and engine.routes.count("/pause_generation") == 1
+
+
+def test_a_saved_model_that_differs_fails(live, monkeypatch):
+    monkeypatch.setattr("jobs.live.job.save_served", lambda _, source, folder: shutil.copytree(source.folder, folder))
+    assert statuses(live(expect=3))["saved_model"] == "failed"
+
+
+def test_an_engine_that_cannot_flush_is_not_written_to_or_left_paused(live, engine):
+    engine.fault = "busy"
+    live(expect=1)
+    assert engine.holds(engine.loaded) and not engine.paused
+    engine.fault = None
+    live()
+
+
+def test_an_interrupted_run_resumes_on_a_new_engine_to_the_same_weights(
+    live, engine, tiny_model, tmp_path, monkeypatch
+):
+    live(rollback=(unbroken := live("unbroken", max_steps=3)))
+    signal_at(monkeypatch, Course, "_transact", 2, signal.SIGTERM)
+    live(max_steps=3, expect=143)
+    assert not engine.paused and engine.version.endswith("-2")
+    with serving(FaultyEngine(tiny_model(), tmp_path / "new")) as url:
+        folder = live(max_steps=3, server=url, share_dir=tmp_path / "new")
+    assert report_of(folder)["outputs"]["model"] == report_of(unbroken)["outputs"]["model"]
+
+
+@pytest.mark.parametrize("recovery", ["by itself", "--recover", "the next run"])
+def test_a_kill_in_the_middle_of_a_write_is_recovered(live, engine, tmp_path, recovery):
+    arguments = flags(**QUICK_LIVE | engine.place, out=tmp_path / "killed")
+    watch = "watched" if recovery == "by itself" else "unwatched"
+    assert subprocess.run([sys.executable, "-m", "tests.killed_trainer", watch, *arguments], cwd=ROOT).returncode == -9
+    assert engine.paused and not engine.holds(engine.loaded)
+    if recovery == "by itself":
+        wait_for(lambda: not engine.paused)
+    else:
+        live(dry_run=True, expect=2)
+        live(**({"recover": True} if recovery == "--recover" else {"data": tmp_path / "none.jsonl", "expect": 2}))
+    assert engine.holds(engine.loaded) and not engine.paused
+    assert report_of(live("killed"))["metrics"]["updates"] == 2
+
+
+def test_a_dry_run_takes_a_gradient_and_writes_nothing(live, engine):
+    folder = live(dry_run=True)
+    assert report_of(folder)["metrics"]["gradient_norm"] > 0 and statuses(folder)["untouched"] == "passed"
+    assert engine.holds(engine.loaded) and "/pause_generation" not in engine.routes
+
+
+def test_each_watched_file_is_learnt_once(live, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("jobs.live.lessons._POLL_SECONDS", 0.02)
+    (inbox := tmp_path / "inbox").mkdir()
+    write_rows(inbox / "first.jsonl", [{"context": "Who keeps the light?", "continuation": "The keeper."}])
+    shutil.copy(inbox / "first.jsonl", inbox / "its copy.jsonl")
+    (inbox / "broken.json").write_text("[{")
+    (inbox / "still-coming.jsonl.tmp").write_text("{")
+    settings, learn = {"watch": inbox, "idle_minutes": 0}, Course.learn
+
+    def drop_another(course, lesson):
+        (inbox / "second.csv").exists() or (inbox / "second.csv").write_text("prompt,answer\nAnd the key?,The clerk.\n")
+        return learn(course, lesson)
+
+    monkeypatch.setattr(Course, "learn", drop_another)
+    updates = signal_at(monkeypatch, Course, "_transact", 3, signal.SIGTERM)
+    live(expect=143, **settings)
+    assert report_of(live(**settings))["metrics"]["updates"] == len(updates) == 4
+    assert "broken.json" in capsys.readouterr().out
+    assert report_of(live("later", **settings))["metrics"]["updates"] == 0
+
+
+def test_one_trainer_at_a_time(live, tmp_path, capsys):
+    with (tmp_path / "share/trainer.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        live(expect=1)
+    assert "Another trainer" in capsys.readouterr().err
+
+
+def test_a_manifest_that_cannot_be_trusted_is_refused(live, engine, tmp_path, capsys, monkeypatch):
+    def refusal(**settings):
+        live(expect=2, **settings)
+        return capsys.readouterr().err
+
+    assert "stale" in refusal(share_dir=shutil.copytree(tmp_path / "share", tmp_path / "copy"))
+    assert "STROP_SHARE_DIR" in refusal(share_dir=tmp_path / "nowhere")
+    assert "The engine serves" in refusal(model=save_tiny_model(tmp_path / "other", seed=1))
+    engine.fault = "another port"
+    assert "another engine" in refusal()
+    (tmp_path / "share").chmod(0o755)
+    assert "open to other users" in refusal()
+    monkeypatch.setattr(os, "getuid", lambda: 54321)
+    assert "another user" in refusal()
+    assert "/pause_generation" not in engine.routes
+
+
+def test_without_an_engine_only_smoke_runs(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("STROP_CACHE", str(tmp_path / "cache"))
+    assert strop("live", model=tiny_model(), device="cpu", out=tmp_path / "run") == 2
+    assert "shared.engines.install sglang" in capsys.readouterr().err
+    assert strop("live", smoke=True, device="cpu", out=tmp_path / "run") == 0
+    passed = dict.fromkeys(["shared", "learnt", "saved_model", "rollback"], "passed")
+    assert statuses(tmp_path / "run") == passed | dict.fromkeys(SERVER_CHECKS, "skipped")

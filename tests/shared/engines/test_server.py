@@ -1,0 +1,56 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from shared.engines.server import supervised
+from shared.errors import OutsideError
+from tests.helpers import ROOT, gone, strop, wait_for
+from tests.servers import serving
+
+WITH_A_CHILD = "import subprocess, time; print(subprocess.Popen(['sleep', '99']).pid, flush=True); time.sleep(99)"
+
+
+@pytest.fixture
+def start(tmp_path):
+    with serving(lambda *_: 503) as url:
+        yield lambda code: supervised("The engine", [sys.executable, "-c", code], os.environ, url, tmp_path / "log")
+
+
+def test_a_server_that_dies_shows_the_end_of_its_log(start):
+    with (
+        pytest.raises(OutsideError, match=r"(?s)died with the code 1.*no such GPU"),
+        start("exit('no such GPU')") as server,
+    ):
+        server.wait_until_ready(30)
+
+
+def test_a_server_that_never_gets_ready_is_stopped_with_its_children(start, tmp_path):
+    with pytest.raises(OutsideError, match="not ready"), start(WITH_A_CHILD) as server:
+        child = int(wait_for((tmp_path / "log").read_text))
+        server.wait_until_ready(0.1)
+    assert wait_for(lambda: gone(server.process.pid) and gone(child), 5)
+
+
+def test_a_server_does_not_outlive_a_killed_job(tmp_path):
+    (log := tmp_path / "log").touch()
+    job = f"""
+import os, pathlib, sys, time
+from shared.engines.server import supervised
+with supervised("", [sys.executable, "-c", {WITH_A_CHILD!r}], os.environ, "", pathlib.Path({str(log)!r})):
+    print(flush=True)
+    time.sleep(99)"""
+    with subprocess.Popen([sys.executable, "-c", job], cwd=ROOT, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        child = int(wait_for(log.read_text))
+        process.kill()
+    assert wait_for(lambda: gone(child), 5)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"server": "http://me:s3cret@127.0.0.1:1"}, {"engine_args": "--api-key s3cret"}, {"server": "127.0.0.1:1?s3cret"}],
+)
+def test_a_secret_in_a_setting_is_refused_unseen(capsys, settings):
+    assert strop("live", **settings) == 2 and "s3cret" not in "".join(capsys.readouterr())
