@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-_TYPICAL_TOKENS = 16
+_TYPICAL_TOKENS, _MOST_TOKENS = 16, 256
 
 
 def _can_lay_out(weight: Tensor) -> bool:
@@ -19,7 +19,13 @@ def _can_lay_out(weight: Tensor) -> bool:
 
 def _forward(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
     weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _TYPICAL_TOKENS)
-    return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, layer.bias, "none", [], "")
+
+    def forward(x: Tensor) -> Tensor:
+        if x.numel() > _MOST_TOKENS * layer.in_features:
+            return nn.functional.linear(x, layer.weight, layer.bias)
+        return torch.ops.mkldnn._linear_pointwise(x, weight, layer.bias, "none", [], "")
+
+    return forward
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from shared.settings import JobSettings
 from shared.tiny import save_tiny_model
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 
 
 @dataclass(frozen=True)

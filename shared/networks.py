@@ -33,8 +33,11 @@ def load_model(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
 
 def empty_model(config: Any, trust_remote_code: bool) -> Any:
     """The modules and their shapes, without weights."""
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    try:
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    except (ValueError, ImportError) as error:
+        raise InputError(f"transformers cannot build --model as a causal language model: {error!s:.300}") from error
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:

@@ -75,7 +75,7 @@ def _settle(folder: Path, identity: dict[str, Any], settings: JobSettings) -> No
         raise InputError(f"--out {folder} holds a run, which --dry-run leaves alone. Name another folder, or none.")
     report = _read(folder / "report.json")
     closed = report.get("status") == "passed" and not settings.REOPENS
-    free = JobSettings.FREE_TO_CHANGE if closed else settings.FREE_TO_CHANGE
+    free = JobSettings.FREE_TO_CHANGE if closed else settings.free_to_change(folder)
     differences = _differences(held, identity, settings, free)
     # A replaced pod still has --overwrite among its arguments, and must not lose its own checkpoints to it.
     if held["dry_run"] or (settings.overwrite and (report or differences)):

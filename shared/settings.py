@@ -1,5 +1,6 @@
 """The settings that every job takes. Nothing here imports torch, so mistakes are reported at once."""
 
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
@@ -80,6 +81,9 @@ class JobSettings(BaseSettings):
             if role not in COLUMN_ROLES:
                 raise ValueError(f"{role!r} is not one of {', '.join(COLUMN_ROLES)}")
         return columns
+
+    def free_to_change(self, folder: Path) -> tuple[str, ...]:
+        return self.FREE_TO_CHANGE
 
     def recorded(self) -> dict[str, Any]:
         """What settings.yaml holds: all but the settings that say what to do with the run folder."""

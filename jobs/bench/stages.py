@@ -18,6 +18,7 @@ from jobs.bench.settings import BenchSettings
 from jobs.bench.text import Text, spread_rows, with_pass_keys
 from jobs.bench.timing import time_cell
 from shared import console
+from shared.cpu_linear import laid_out_for_decoding
 from shared.device import Compute
 from shared.models import ModelSource
 from shared.networks import load_model
@@ -80,7 +81,8 @@ class Stages:
         """Never taken from the checkpoint: a resumed run may be on other hardware."""
         console.say(f"Checking the cache: {name}")
         ids = torch.tensor(self._rows(2, gate.gate_length(plan.sinks, plan.window)), device=self.compute.device)
-        return gate.compare(self._model(folder, dtype), plan, ids, self.settings.graphs)
+        with laid_out_for_decoding(model := self._model(folder, dtype)):
+            return gate.compare(model, plan, ids, self.settings.graphs)
 
     def heal(self, name: str, plan: Plan, share: float) -> Path:
         folder = self.run.checkpoint / f"model-{name}"
@@ -126,7 +128,8 @@ class Stages:
                 "window": plans["dense"].window,
                 "prefill_chunk": settings.prefill_chunk,
             }
-            timed = [result | conditions for result in time_cell(self._model(), plans, ids, settings)]
+            with laid_out_for_decoding(model := self._model()):
+                timed = [result | conditions for result in time_cell(model, plans, ids, settings)]
             self.run.log("cell", len(results), results=timed)
             return timed
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from shared import console
+from shared.errors import InputError
 
 ANSWERS_FORMAT = 1
 
@@ -21,6 +22,7 @@ class Turn:
     finish_reason: str  # stop or length
     reply: str = ""  # the answer as text, for people
     retokenised: bool = False  # the server sent text and no ids
+    left_out: int = 0  # the row's turns after this one
 
 
 class Answers:
@@ -35,8 +37,12 @@ class Answers:
                 while row := self._read_row(file):
                     self._note(*row, whole)
                     whole = file.tell()
-            except (ValueError, KeyError, TypeError, IndexError):
-                console.warn(f"{path} is cut short at byte {whole}; the rows from there on are answered again.")
+            except (ValueError, KeyError, TypeError, IndexError) as error:
+                if file.read(1):
+                    raise InputError(
+                        f"{path} is damaged after byte {whole}. Mend or remove that row's lines."
+                    ) from error
+                console.warn(f"{path} is cut short at byte {whole}; its last row is left out.")
         if whole < path.stat().st_size:
             os.truncate(path, whole)
 
@@ -45,7 +51,7 @@ class Answers:
         turns = []
         for line in lines:
             fields = json.loads(line if line.endswith(b"\n") else b"")
-            turns.append(Turn(**{name: fields[name] for name in Turn.__annotations__}))
+            turns.append(Turn(**{name: fields[name] for name in Turn.__annotations__ if name in fields}))
             if len(turns) == fields["turns"]:
                 return fields["id"], turns
         return None
@@ -56,6 +62,7 @@ class Answers:
             rows_regenerated=1,
             rows_cut_off=int(turns[-1].finish_reason == "length"),
             rows_retokenised=int(any(turn.retokenised for turn in turns)),
+            turns_left_out=turns[-1].left_out,
             regenerated_tokens=sum(len(turn.answer) for turn in turns),
         )
 

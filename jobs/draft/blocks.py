@@ -23,15 +23,16 @@ class Anchored(NamedTuple):
     ids: list[int]
     is_answer: list[bool]
     anchors: list[int]
+    block_size: int
 
     @property
     def trained_tokens(self) -> int:
         return len(self.anchors)
 
-    def scored(self, block_size: int) -> Any:
+    def scored(self) -> Any:
         """[anchors, block - 1]: which drafted places hold a token of an answer."""
-        places = np.array(self.anchors, int)[:, None] + np.arange(1, block_size)
-        return np.array(self.is_answer + [False] * block_size)[places]
+        places = np.array(self.anchors, int)[:, None] + np.arange(1, self.block_size)
+        return np.array(self.is_answer + [False] * self.block_size)[places]
 
 
 def possible_anchors(example: Example) -> list[int]:
@@ -40,13 +41,13 @@ def possible_anchors(example: Example) -> list[int]:
     return anchors
 
 
-def draw_anchors(example: Example, count: int | None, seed: tuple[int, ...] = ()) -> Anchored:
+def draw_anchors(example: Example, block_size: int, count: int | None = None, seed: tuple[int, ...] = ()) -> Anchored:
     """A function of the row and the seed alone, so neither ranks nor a resume change it. None draws all."""
     anchors = possible_anchors(example)
     if count is not None and count < len(anchors):
         mark = int.from_bytes(hashlib.blake2b(np.array(example.ids).tobytes(), digest_size=8).digest())
         anchors = sorted(np.random.default_rng([*seed, mark]).choice(anchors, count, replace=False).tolist())
-    return Anchored(*example, anchors)
+    return Anchored(*example, anchors, block_size)
 
 
 @dataclass(frozen=True)
@@ -60,19 +61,19 @@ class Blocks:
     scored: Tensor  # [blocks, block size - 1]
 
 
-def lay_out(rows: list[Anchored], states: States, block_size: int, device: torch.device) -> Blocks:
+def lay_out(rows: list[Anchored], states: States, device: torch.device) -> Blocks:
     contexts, positions, places, starts, ends, tokens, size = [], [], [], [], [], [], 0
     for row in rows:
         anchors = np.array(row.anchors)
         contexts.append(states(row.ids[:-1])[: anchors[-1]].to(device, non_blocking=True))
         positions.append(np.arange(anchors[-1]))
-        places.append(anchors[:, None] + np.arange(block_size))
-        tokens.append(np.array(row.ids + [0] * block_size)[places[-1]])
+        places.append(anchors[:, None] + np.arange(row.block_size))
+        tokens.append(np.array(row.ids + [0] * row.block_size)[places[-1]])
         starts.append(np.full_like(anchors, size))
         ends.append(anchors + size)
         size += anchors[-1]
     positions += [each.ravel() for each in places]
-    arrays = positions, starts, ends, tokens, [row.scored(block_size) for row in rows]
+    arrays = positions, starts, ends, tokens, [row.scored() for row in rows]
     tensors = (torch.from_numpy(np.concatenate(each)).to(device, non_blocking=True) for each in arrays)
     return Blocks(rows, torch.cat(contexts), *tensors)
 
@@ -100,7 +101,7 @@ def _visibility(blocks: Blocks, window: int | None, causal: bool) -> Callable[..
 def sdpa_attention(blocks: Blocks, drafter: Drafter) -> Attend:
     """A few blocks at a time, each lot against the context and its own keys alone."""
     context, device = len(blocks.states), blocks.states.device
-    step = max(1, _QUERIES_AT_ONCE // drafter.block_size) * drafter.block_size
+    step = max(1, _QUERIES_AT_ONCE // blocks.tokens.shape[1]) * blocks.tokens.shape[1]
 
     @cache
     def masks(window: int | None, causal: bool) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from jobs.draft.answers import Turn
@@ -19,6 +20,10 @@ class Rules:
     max_length: int  # no turn begins beyond this, as it would not be trained
     context: int  # no turn ends beyond this
 
+    @cached_property
+    def special(self) -> set[int]:
+        return {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
+
 
 class Conversation:
     def __init__(self, prompt: Prompt, rules: Rules) -> None:
@@ -35,8 +40,8 @@ class Conversation:
     def answer(self, turn: Turn) -> None:
         tokenizer = self._rules.tokenizer
         spoken = turn.answer[:-1] if turn.answer[-1] in self._rules.stop_ids else turn.answer
-        text = tokenizer.decode(spoken, skip_special_tokens=True) if tokenizer is not None else ""
-        self.turns.append(replace(turn, reply=text))
+        spell = tokenizer.decode if tokenizer is not None else str
+        self.turns.append(replace(turn, reply=spell(spoken), left_out=max(0, len(self._places) - len(self.turns) - 1)))
         self.asked = None
         if turn.finish_reason == "length" or len(self.turns) >= len(self._places):
             return
@@ -44,6 +49,10 @@ class Conversation:
         between = (self.prompt.messages or [])[start:end]
         # The tool results that follow belong to the row's own calls, so those stay in the history.
         if not any(message["role"] == "tool" for message in between):
+            # Where special tokens part the reasoning from the answer, a client sends only the answer back.
+            text = spell(
+                spoken[max((at + 1 for at, token in enumerate(spoken) if token in self._rules.special), default=0) :]
+            )
             between = [{"role": "assistant", "content": text}, *between[between[0]["role"] == "assistant" :]]
         self.history = self.history + between
         with suppress(UnusableRowError):  # the turns so far are still good

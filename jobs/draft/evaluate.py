@@ -68,9 +68,9 @@ class Pair:
         embedding, head = (
             each.weight.to(device) for each in (model.get_input_embeddings(), model.get_output_embeddings())
         )
-        for row in (draw_anchors(example, None) for example in examples):
+        for row in (draw_anchors(example, self.drafter.block_size) for example in examples):
             if row.anchors:
-                blocks = lay_out([row], self.target.states, self.drafter.block_size, device)
+                blocks = lay_out([row], self.target.states, device)
                 rounds += rounds_needed(blocks, draft_blocks(self.drafter, blocks, blocks.states, embedding), head)
                 tokens += len(row.anchors)
         return tokens / rounds if rounds else math.nan

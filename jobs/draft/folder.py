@@ -21,7 +21,7 @@ from shared.models import ModelSource
 _ARCHITECTURE = "DFlashDraftModel"
 _KNOWN_KEYS = {"mask_token_id", "target_layer_ids", "block_size"}
 _NEUTRAL = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": None}
-_MOST_KV_HEADS = 8
+_USUAL_KV_HEADS = 8
 
 
 def default_taps(depth: int, layers: int) -> list[int]:
@@ -47,6 +47,10 @@ def new_config(settings: DraftSettings, source: ModelSource) -> Any:
     target = source.config
     hidden, heads = target.hidden_size, target.num_attention_heads
     kv_heads = getattr(target, "num_key_value_heads", None) or heads
+    # All that the drafter learns of the context passes through its values, so a small target's few heads are too few.
+    kv_heads = settings.draft_kv_heads or (_USUAL_KV_HEADS if kv_heads % _USUAL_KV_HEADS == 0 else heads)
+    if heads % kv_heads:
+        raise InputError(f"--draft-kv-heads is {kv_heads}. Choose a number that divides the target's {heads} heads.")
     # Latent attention has no plain head width.
     width = 128 if getattr(target, "kv_lora_rank", None) else getattr(target, "head_dim", None) or hidden // heads
     theta = (getattr(target, "rope_parameters", None) or {}).get("rope_theta", 1e6)
@@ -60,7 +64,7 @@ def new_config(settings: DraftSettings, source: ModelSource) -> Any:
         or min(getattr(target, "intermediate_size", None) or 4 * hidden, 4 * hidden),
         num_hidden_layers=settings.draft_layers,
         num_attention_heads=heads,
-        num_key_value_heads=_MOST_KV_HEADS if kv_heads % _MOST_KV_HEADS == 0 else kv_heads,
+        num_key_value_heads=kv_heads,
         head_dim=width,
         max_position_embeddings=getattr(target, "max_position_embeddings", settings.max_length),
         rope_parameters={"rope_type": "default", "rope_theta": theta},

@@ -57,6 +57,8 @@ def _draft(settings: DraftSettings, source: ModelSource, compute: Compute, scrat
     # Whatever can be refused is refused before the run folder is touched.
     given = find_folder(settings.drafter, "--drafter", ["config.json", "*.safetensors"]) if settings.drafter else None
     config = load_drafter(given, source.config, compute).config if given else new_config(settings, source)
+    if settings.loads_target:
+        empty_model(source.config, settings.trust_remote_code)
     context = getattr(source.config, "max_position_embeddings", None) or 2**20
     encoder, limit = Encoder(source.tokenizer, source.config.vocab_size), min(settings.max_length, context)
     sources = find_sources(settings)
@@ -101,6 +103,7 @@ def _draft(settings: DraftSettings, source: ModelSource, compute: Compute, scrat
                 stages.train(rows, validation, compute)
                 free_memory()
             _judge_training(report, stages, validation, compute)
+            free_memory()
         if "evaluate" in settings.stages and (given or candidate.exists()):
             held_out = [prompt.ids for prompt in prompts.of(HELD_OUT)]
             measure(report, Pair.load(given or candidate, source, settings, compute), held_out)
@@ -116,7 +119,7 @@ def _draft(settings: DraftSettings, source: ModelSource, compute: Compute, scrat
         outputs = {name: run.folder / name for name in (PROMPTS, ANSWERS, DRAFTER) if (run.folder / name).exists()}
         outputs |= {DRAFTER: candidate} if candidate.exists() and report.checks else {}
         if report.passed and (given or DRAFTER in outputs):
-            report.notes += serving_notes(source, given or run.folder / DRAFTER, config, settings.tp)
+            report.notes += serving_notes(source, given or run.folder / DRAFTER, config, settings)
         return run.finish(report, outputs, sound=(PROMPTS, ANSWERS))
 
 
@@ -143,6 +146,8 @@ def _check_stages(settings: DraftSettings, prompts: Prompts) -> None:
 
 def _judge_training(report: Report, stages: Stages, validation: ExampleFile, compute: Compute) -> None:
     run, progress = stages.run, stages.progress()
+    if not progress.step:  # its checkpoint folder was deleted
+        return
     report.metrics |= {"steps": progress.step, "best_step": progress.best_step}
     report.metrics["anchors_per_second"] = progress.trained_tokens / progress.seconds
     report.checks.append(finite_check(progress))
@@ -151,9 +156,15 @@ def _judge_training(report: Report, stages: Stages, validation: ExampleFile, com
     report.plots.append(Plot("Acceptance in training", "step", "tokens a round", {"validation": curve}))
     if progress.best_loss is not None:
         report.metrics["acceptance_length_training"] = trained = 1 / progress.best_loss
-        pair = Pair.load(run.checkpoint / DRAFTER, stages.source, stages.settings, compute)
-        report.checks.append(check_export(pair, validation, trained))
-    remove(stages.cache.folder)
+        if stages.settings.loads_target:
+            pair = Pair.load(run.checkpoint / DRAFTER, stages.source, stages.settings, compute)
+            report.checks.append(check_export(pair, validation, trained))
+        else:
+            load_drafter(run.checkpoint / DRAFTER, stages.source.config, compute)
+            report.checks.append(
+                Check("export", "skipped", "the target is not loaded here; the evaluate stage does so")
+            )
+    remove(stages.cache.folder.parent)
 
 
 def _describe(settings: DraftSettings, source: ModelSource, config: Any, prompts: Prompts, compute: Compute) -> None:

@@ -72,7 +72,7 @@ class Drafter(nn.Module):
 
         `positions` are those of `states`, and then those of the blocks.
         """
-        ids = anchors.new_full((len(anchors), self.block_size), self.mask_id)
+        ids = anchors.new_full((len(anchors), (len(positions) - len(states)) // len(anchors)), self.mask_id)
         ids[:, 0] = anchors
         x = embedding[ids.flatten()].to(self.norm.weight.dtype)
         context = self.hidden_norm(self.fc(states))

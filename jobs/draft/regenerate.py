@@ -95,7 +95,7 @@ def answer_on_server(
                     raise reply
                 talk.answer(remote.turn(talk, reply))
             except RequestError as error:
-                streak += 1
+                streak += error.may_pass  # a row that is refused says nothing of the server's health
                 _give_up(talk.prompt, error, failed, settings, streak)
             else:
                 streak = 0

@@ -1,11 +1,14 @@
 """Asking a server for one answer, by the most exact route that it has."""
 
 import json
+import os
+from pathlib import Path
 from typing import Any
 
 from jobs.draft.answers import Turn
 from jobs.draft.conversation import Conversation, Rules
 from jobs.draft.settings import DraftSettings
+from shared import console
 from shared.data.messages import read_messages
 from shared.data.row import Row, UnusableRowError
 from shared.engines.client import Client, RequestError
@@ -22,6 +25,10 @@ class Remote:
         served = client.models()
         chosen = next((each for each in served if each.get("id") == settings.model), served[0])
         self.model = chosen.get("id")
+        if settings.server and Path(settings.model).name.lower() not in str(self.model).lower():
+            console.warn(
+                f"The server calls its model {self.model}. The drafter is useless unless that is {settings.model}."
+            )
         self._context = chosen.get("max_model_len") or rules.context
         self._route = _NATIVE if chosen.get("owned_by") == "sglang" else _COMPLETIONS
 
@@ -67,13 +74,22 @@ class Remote:
 
     def _tokenised(self, talk: Conversation, choice: Any, reason: str) -> list[int]:
         rules = self._rules
-        if "message" in choice:
-            [answer] = read_messages([{"role": "user", "content": "-"}, choice["message"]])[1:]
-            example = rules.encoder.encode(Row("", [*talk.history, answer], talk.prompt.tools), rules.context)[-1]
-            start = max(at for at, trained in enumerate(example.is_answer) if not trained) + 1
-            return example.ids[start : -1 if reason == "length" else None]
+        if (message := choice.get("message")) is not None:
+            thought = message.get("reasoning_content") or message.get("reasoning")
+            if thought and not (message.get("content") or message.get("tool_calls")):
+                # It was cut off while reasoning. What two longer answers share is what it had written.
+                longer = ({"content": "-", "reasoning_content": thought + more} for more in (" a", " b"))
+                return list(os.path.commonprefix([self._as_last_turn(talk, each) for each in longer]))  # type: ignore[type-var]
+            return self._as_last_turn(talk, message)[: -1 if reason == "length" else None]
         ids: list[int] = rules.tokenizer.encode(choice["text"], add_special_tokens=False)
         return ids + rules.stop_ids[:1] if reason == "stop" and not set(ids[-1:]) & set(rules.stop_ids) else ids
+
+    def _as_last_turn(self, talk: Conversation, message: dict[str, Any]) -> list[int]:
+        [answer] = read_messages([{"role": "user", "content": "-"}, message | {"role": "assistant"}])[1:]
+        example = self._rules.encoder.encode(Row("", [*talk.history, answer], talk.prompt.tools), self._rules.context)[
+            -1
+        ]
+        return example.ids[max(at for at, trained in enumerate(example.is_answer) if not trained) + 1 :]
 
 
 def _plain(talk: Conversation) -> list[dict[str, Any]]:

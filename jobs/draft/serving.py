@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from jobs.draft.settings import DraftSettings
 from shared.models import ModelSource
 
 _QWEN35 = ("qwen3_5_text", "qwen3_5_moe_text")
@@ -41,14 +42,17 @@ def engine_warnings(model_type: str) -> list[str]:
     ]
 
 
-def serving_notes(source: ModelSource, drafter: Path, config: Any, tp: int) -> list[str]:
+def serving_notes(source: ModelSource, drafter: Path, config: Any, settings: DraftSettings) -> list[str]:
     model, size = source.name if source.revision else str(source.folder), config.block_size
     folder = str(drafter.absolute())
     speculation = json.dumps({"method": "dflash", "model": folder, "num_speculative_tokens": size - 1})
     sglang = ["python", "-m", "sglang.launch_server", "--model-path", model, "--speculative-algorithm", "DFLASH"]
     sglang += ["--speculative-draft-model-path", folder, "--speculative-num-draft-tokens", str(size)]
     vllm = ["vllm", "serve", model, "--host", "127.0.0.1", "--speculative-config", speculation]
-    if tp > 1:
+    if settings.trust_remote_code:
+        sglang.append("--trust-remote-code")
+        vllm.append("--trust-remote-code")
+    if (tp := settings.tp) > 1:
         sglang += ["--tp-size", str(tp)]
         vllm += ["--tensor-parallel-size", str(tp)]
     convert = ["python", "convert_hf_to_gguf.py", folder, "--target-model-dir", str(source.folder)]

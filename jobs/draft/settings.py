@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
@@ -10,6 +11,22 @@ PROMPTS, ANSWERS, DRAFTER = "prompts.jsonl", "regenerated.jsonl", "drafter"
 Stage = Literal["prepare", "regenerate", "train", "evaluate"]
 _EVALUATION = ("stages", "min_acceptance", "eval_tokens", "eval_temperature", "timed_prompts")
 _SERVING = ("server", "api_key_file", "engine_args", "start_minutes", "request_minutes", "concurrency", "retries")
+
+
+_ANSWERS_NEED = (
+    "model",
+    "data",
+    "eval_data",
+    "columns",
+    "smoke",
+    "seed",
+    "rows",
+    "eval_rows",
+    "max_length",
+    "temperature",
+    "max_new_tokens",
+    "drafter",
+)
 
 
 class DraftSettings(TrainingSettings, EngineSettings):
@@ -56,6 +73,8 @@ class DraftSettings(TrainingSettings, EngineSettings):
     """The drafter's depth."""
     draft_mlp: int | None = Field(None, ge=8)
     """The width of its MLPs. Default: the target's, up to four times its hidden size."""
+    draft_kv_heads: int | None = Field(None, ge=1)
+    """Its key-value heads. Default: 8 where the target's are a multiple of that, else one for each query head."""
     taps: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1), *AS_SORTED_LIST] | None = None
     """The target's layers that it reads, such as 1,14,28. Default: one for each of its own layers, evenly spread."""
     block_size: int = Field(8, ge=2, le=64)
@@ -68,6 +87,8 @@ class DraftSettings(TrainingSettings, EngineSettings):
     """How the places of a block count: by a fixed decay, or by D-PACE, which follows the drafter's confidence."""
     gamma: float = Field(2.5, gt=0)
     """Each place counts exp(-1 / gamma) times as much as the one before."""
+    half_blocks: float = Field(0.0, ge=0, lt=1)
+    """This share of the steps trains blocks of half the size, at half the cost. For short trainings."""
     softmax_tokens: int | None = Field(None, ge=16)
     """Train against only this many common tokens, those of the row and a few random ones. Default: all."""
     states_from: Annotated[Literal["transformers", "sglang"], AnyCase] = "transformers"
@@ -93,6 +114,19 @@ class DraftSettings(TrainingSettings, EngineSettings):
     """Held-out prompts that are also sampled, and decoded plainly for the timing and the fp32 check."""
     min_acceptance: float = Field(1.1, ge=1)
     """Fail below this many tokens a round. A drafter that is never right has 1."""
+
+    @property
+    def loads_target(self) -> bool:
+        return "evaluate" in self.stages or ("train" in self.stages and self.states_from == "transformers")
+
+    def free_to_change(self, folder: Path) -> tuple[str, ...]:
+        """Until training has begun, only what the answers depend on is fixed."""
+        begun = any((folder / name).exists() for name in ("checkpoint/progress.json", DRAFTER))
+        return (
+            self.FREE_TO_CHANGE
+            if begun
+            else tuple(name for name in type(self).model_fields if name not in _ANSWERS_NEED)
+        )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

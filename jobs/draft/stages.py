@@ -58,7 +58,7 @@ class Stages:
 
     @property
     def cache(self) -> StateCache:
-        return StateCache(self.run.checkpoint / "states")
+        return StateCache(self.run.checkpoint / "states" / "-".join(map(str, self.taps)))
 
     def progress(self) -> Progress:
         return read_progress(self.run.checkpoint, self.settings.shards)
@@ -83,9 +83,8 @@ class Stages:
 
     def regenerate(self, prompts: Prompts, rules: Rules, compute: Compute) -> Tally:
         """Returns the rows that failed. The file gets its final name when every row has had its turn."""
-        settings, path = self.settings, self.run.checkpoint / ANSWERS
-        if (self.run.folder / ANSWERS).exists():
-            (self.run.folder / ANSWERS).replace(path)
+        settings, path = self.settings, self.run.folder / ANSWERS
+        path = path if path.exists() else self.run.checkpoint / ANSWERS
         answers, failed = (
             Answers(path, prompts.counts.total()),
             Tally(prompts.counts[TRAIN] + prompts.counts[VALIDATION]),
@@ -167,7 +166,13 @@ class Stages:
         loss = BlockLoss(drafter, embedding_and_head(self.source, compute), settings, compute)
         loss.initialise(rows, states)
         if not (progress := self.progress()).finished:
-            train(Trainer(make_task(loss, states), settings, ranks), rows, validation, progress, self.run)
+            train(
+                Trainer(make_task(loss, states), settings, ranks),
+                rows,
+                validation,
+                progress,
+                self.run,
+            )
         if ranks.index == 0 and progress.best_loss is not None:
             weights = loss.exported(dict(best_weights(self.run.checkpoint, progress, settings.shards)))
             # The engines run a drafter in its target's precision.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from jobs.draft.blocks import Anchored, Blocks, draft_blocks, draw_anchors, lay_out
 from jobs.draft.model import Drafter
 from jobs.draft.settings import DraftSettings
+from jobs.draft.start import initialise
 from jobs.draft.states import States
 from shared.data.example import Example
 from shared.device import Compute
@@ -21,7 +22,8 @@ from shared.training.loop import Task
 # Queries of one pass. On a CPU that is one row, because each lot of queries there reads the whole pass's context.
 BATCH_TOKENS = {"cpu": 1, "cuda": 16384}
 _DPACE_ALPHA = 0.5
-_CALIBRATION_ROWS = 32
+_CALIBRATION_ROWS, _CALIBRATION_TOKENS = 32, 128
+_GAIN_LR = 10  # gains have much further to go than the entries of a matrix
 _COUNTED_ROWS = 20_000
 
 
@@ -71,7 +73,11 @@ class BlockLoss(nn.Module):
             return hidden.new_tensor(rounds_needed(blocks, hidden, self.head), dtype=torch.float32)
         head, labels = self._softmax_over(blocks)
         losses = token_losses(hidden.flatten(0, 1).to(head.dtype), head, labels.flatten()).view_as(labels)
-        weights = self.decay if self.settings.weights == "gamma" else dpace_weights(losses.detach(), blocks.scored)
+        weights = (
+            self.decay[: labels.shape[1]]
+            if self.settings.weights == "gamma"
+            else dpace_weights(losses.detach(), blocks.scored)
+        )
         return (losses * weights * blocks.scored).sum()
 
     def _softmax_over(self, blocks: Blocks) -> tuple[Tensor, Tensor]:
@@ -89,23 +95,18 @@ class BlockLoss(nn.Module):
     def initialise(self, rows: Sequence[Example], states: States) -> None:
         """The same on every rank and after a resume."""
         torch.manual_seed(self.settings.seed)
-        for name, parameter in self.drafter.named_parameters():
-            if parameter.ndim == 2:
-                ends_a_branch = name.endswith(("o_proj.weight", "down_proj.weight"))
-                parameter.normal_(std=0.02 / (2 * len(self.drafter.layers) if ends_a_branch else 1))
-        # With gains of 1, a tied head's first logits are so large that the first loss is several times that of chance.
-        sample = self.head[:: max(1, len(self.head) // 4096)].float()
-        self.drafter.norm.weight.fill_(min(1, 1 / sample.var(0).sum().sqrt().item()))
+        sample = [row.ids[:-1] for row in itertools.islice(rows, _CALIBRATION_ROWS)]
         # A few channels of a residual stream dwarf the rest, and so does the first token.
-        squares = [
-            states(row.ids[:-1])[1:].float().square().mean(0) for row in itertools.islice(rows, _CALIBRATION_ROWS)
-        ]
-        self.scale = (torch.stack(squares).mean(0) + 1e-12).rsqrt().to(self.compute.device)
+        seen = torch.cat([states(ids)[1:][-_CALIBRATION_TOKENS:].cpu() for ids in sample]).float()
+        scale = (seen.square().mean(0) + 1e-12).rsqrt()
+        ids = torch.tensor([token for each in sample for token in each[-_CALIBRATION_TOKENS:]])
+        initialise(self.drafter, seen * scale, ids, self.embedding, self.head)
+        self.scale = scale.to(self.compute.device)
         if (count := self.settings.softmax_tokens) and count < len(self.head):
-            seen = np.zeros(len(self.head), int)
+            counts = np.zeros(len(self.head), int)
             for row in itertools.islice(rows, _COUNTED_ROWS):
-                np.add.at(seen, np.array(row.ids)[row.is_answer], 1)
-            self.common = torch.from_numpy(np.argsort(-seen, kind="stable")[:count].copy())
+                np.add.at(counts, np.array(row.ids)[row.is_answer], 1)
+            self.common = torch.from_numpy(np.argsort(-counts, kind="stable")[:count].copy())
 
     def exported(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """The trained parameters as the checkpoint holds them, with the scale of the states folded into `fc`."""
@@ -113,11 +114,15 @@ class BlockLoss(nn.Module):
         return tensors | {"fc.weight": tensors["fc.weight"] * self.scale.cpu()}
 
 
-def _split(rows: list[Anchored], multiple: int, budget: int, block_size: int) -> list[list[Anchored]]:
-    largest = block_size * max(len(row.anchors) for row in rows)
+def _split(rows: list[Anchored], multiple: int, budget: int) -> list[list[Anchored]]:
+    largest = max(len(row.anchors) * row.block_size for row in rows)
     count = -(-len(rows) // max(1, budget // largest))
     count += -count % multiple
     return [rows[start::count] for start in range(count)]
+
+
+def _describe(rounds_per_token: float) -> str:
+    return f"acceptance {1 / rounds_per_token:.3f}"
 
 
 def make_task(loss: BlockLoss, states: States) -> Task:
@@ -125,23 +130,23 @@ def make_task(loss: BlockLoss, states: States) -> Task:
     decay = place_weights(settings).numpy()
 
     def draw(example: Example, step: int | None) -> Anchored:
-        return draw_anchors(example, None if step is None else settings.anchors, (settings.seed, step or 0))
+        if step is None:
+            return draw_anchors(example, block_size)
+        half = int(step * settings.half_blocks) > int((step - 1) * settings.half_blocks)  # evenly spread
+        size = max(2, block_size // 2) if half else block_size
+        return draw_anchors(example, size, settings.anchors, (settings.seed, step))
 
     def weight(row: Anchored) -> float:
         if not loss.training or settings.weights == "dpace":
             return len(row.anchors)
-        return float((row.scored(block_size) * decay).sum())
+        return float((row.scored() * decay[: row.block_size - 1]).sum())
 
     def collate(rows: list[Anchored]) -> Blocks:
         if rows:
-            return lay_out(rows, states, block_size, device)
+            return lay_out(rows, states, device)
         # Ranks must all take the same number of passes, so one without rows takes one that scores nothing.
-        empty = Anchored([0, 0, 0], [False] * 3, [1])
-        return replace(
-            lay_out([empty], lambda ids: torch.zeros(len(ids), len(loss.scale)), block_size, device), rows=[]
-        )
+        empty = Anchored([0, 0, 0], [False] * 3, [1], block_size)
+        return replace(lay_out([empty], lambda ids: torch.zeros(len(ids), len(loss.scale)), device), rows=[])
 
-    split = partial(_split, budget=settings.batch_tokens or BATCH_TOKENS[device.type], block_size=block_size)
-    return Task(
-        loss, list(loss.drafter.layers), split, collate, draw, weight, lambda value: f"acceptance {1 / value:.3f}"
-    )
+    split = partial(_split, budget=settings.batch_tokens or BATCH_TOKENS[device.type])
+    return Task(loss, list(loss.drafter.layers), split, collate, draw, weight, _describe, _GAIN_LR, (0.9, 0.98))

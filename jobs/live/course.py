@@ -3,7 +3,6 @@
 import math
 import secrets
 import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,12 @@ from jobs.live.lessons import DATA, Lesson
 from jobs.live.patch import Patch, make_patch
 from jobs.live.served import BEFORE, Served
 from jobs.live.settings import OPTIMIZER, LiveSettings
-from jobs.live.sharing import Ledger
+from jobs.live.sharing import LEARNT, Ledger
 from jobs.live.snapshots import STATE, WEIGHTS, open_part, overwrite, read_notes, save_snapshot
 from shared import console, signals
 from shared.data.example import Example
 from shared.engines.client import RequestError
-from shared.errors import InputError, OutsideError
+from shared.errors import InputError
 from shared.files import remove
 from shared.report import Check
 from shared.run import Run
@@ -31,9 +30,7 @@ class Progress:
     run: str  # begins each version label of this run
     start: dict[str, Any]  # what the server did before the first update
     updates: int = 0
-    steps: dict[str, int] = field(default_factory=dict)  # of the lessons that are begun and not ended
-    learnt: dict[str, str] = field(default_factory=dict)  # watched files by SHA-256, those of earlier runs too
-    data_done: bool = False
+    data_steps: int = 0
     observed: dict[str, dict[str, Any]] = field(default_factory=dict)  # the server before and after each lesson
     worst: dict[str, dict[str, Any]] = field(default_factory=dict)  # each check, from the update where it came closest
 
@@ -75,8 +72,9 @@ class Course:
     def begin(self, start: dict[str, Any], model: Path) -> None:
         self.progress.start, given = start, self.settings.optimizer_state
         earlier = Path(given or self.served.shared.ledger.optimizer or model.parent / OPTIMIZER).expanduser()
+        if self.served.shared.ledger == Ledger() and (made := read_notes(model.parent / OPTIMIZER)):
+            self.served.shared.ledger = Ledger(files=made["ledger"]["files"])  # --model has learnt these
         if given != "none" and (given or earlier.exists()):
-            self.progress.learnt = (read_notes(earlier) or {}).get("progress", {}).get("learnt", {})
             try:
                 overwrite(self.optimizer.state, open_part(earlier, STATE, self.optimizer.state))
                 console.say(f"The optimiser goes on from its step {int(self.optimizer.state['steps'])}, in {earlier}.")
@@ -113,18 +111,25 @@ class Course:
     def checks(self) -> list[Check]:
         return [Check(**each) for each in self.progress.worst.values()]
 
+    def has_learnt(self, key: str) -> bool:
+        return self.served.shared.ledger.files.get(key) == LEARNT
+
     def learn(self, lesson: Lesson) -> bool:
         """False when an update was refused. The engine then has the weights from before that update."""
-        progress, total = self.progress, lesson.steps(self.settings)
-        for step in console.track(range(progress.steps.get(lesson.key, 0), total), f"Learning {lesson.name}"):
+        shared, total = self.served.shared, lesson.steps(self.settings)
+        done = (
+            self.progress.data_steps if lesson.key == DATA else min(shared.ledger.files.get(lesson.key, 0), total - 1)
+        )
+        for step in console.track(range(done, total), f"Learning {lesson.name}"):
             with signals.deferred() as received:
                 if not self._update(lesson.batch(step, self.settings)):
                     return False
-                progress.steps[lesson.key] = step + 1
-                if ended := step + 1 == total:
-                    del progress.steps[lesson.key]
-                    progress.data_done |= lesson.key == DATA
-                    progress.learnt |= {} if lesson.key == DATA else {lesson.key: lesson.name}
+                ended = step + 1 == total
+                if lesson.key == DATA:
+                    self.progress.data_steps = step + 1
+                else:
+                    files = shared.ledger.files | {lesson.key: LEARNT if ended else step + 1}
+                    shared.ledger = replace(shared.ledger, files=files)
                 if ended or received or time.monotonic() - self._saved_at >= 60 * self.settings.save_minutes:
                     self.save()
         return True
@@ -168,20 +173,9 @@ class Course:
             accepted = all(check.status != "failed" for check in checks)
         finally:
             if not accepted:
-                self._undo(patch, good)
+                self.served.write_back(patch.undo, good.version)
             shared.ledger = replace(good, version=version) if accepted else good
         return timing, checks
-
-    def _undo(self, patch: Patch, good: Ledger) -> None:
-        try:
-            self.served.write(patch.undo, good.version)
-        except (OutsideError, InputError):
-            # The engine does not pause. Good weights and a try at resuming are then still the best for its clients.
-            patch.undo()
-            self.served.shared.finish_writing()
-            with suppress(OutsideError, InputError):
-                self.served.engine.resume(good.version or "default")
-            raise
 
     def _passes(self, checks: list[Check]) -> bool:
         for check in checks:

@@ -15,8 +15,9 @@ from jobs.live.learner import Learner
 from jobs.live.lessons import Lesson, Reader
 from jobs.live.results import HEADLINE, add_lessons, add_updates, observe
 from jobs.live.saving import check_saved, save_served
-from jobs.live.served import Served, attach, recovering_if_killed, start
+from jobs.live.served import BEFORE, Served, attach, recovering_if_killed, start
 from jobs.live.settings import MODEL, OPTIMIZER, LiveSettings
+from jobs.live.snapshots import read_notes
 from jobs.live.views import check_architecture, model_on
 from shared import console
 from shared.data.encoder import Encoder
@@ -38,6 +39,8 @@ def run(settings: LiveSettings) -> int:
         if served:
             if settings.dry_run and served.shared.ledger.unsafe:
                 raise InputError("A trainer was killed in an update of this engine. Run --recover first.")
+            if not (settings.recover or settings.dry_run):
+                stack.enter_context(recovering_if_killed(served, settings))
             if not served.recover() and settings.recover:
                 console.say("No update was left open, so there is nothing to recover.")
             if settings.rollback:
@@ -63,6 +66,7 @@ def _live(
     check_architecture(source.config)
     if served:
         _check_same_model(served.shared.manifest["model"], source, settings)
+        _check_earlier_run(served, settings)
     context = (served and served.engine.context) or source.config.max_position_embeddings
     encoder = Encoder(source.tokenizer, source.config.vocab_size, end_texts=True)
     reader = Reader(settings, encoder, min(settings.max_length, context - _ROOM_IN_CONTEXT), scratch)
@@ -73,10 +77,8 @@ def _live(
     console.say(report.notes.pop())
     on_gpu = compute.device.type == "cuda"
     engine = settings.chosen_engine(on_gpu)
-    if (
-        not (no_engine := settings.smoke and not settings.dry_run and lesson and not find_python(engine, on_gpu))
-        and not served
-    ):
+    no_engine = settings.smoke and not settings.dry_run and lesson and not find_python(engine, on_gpu)
+    if not (served or no_engine):
         require_python(engine, on_gpu)
 
     if settings.dry_run:
@@ -98,7 +100,7 @@ def _live(
             report.add_rows(reader.tallies)
             return run.finish(report, outputs)
         served = served or stack.enter_context(start(settings, source, compute, run.folder / _LOG))
-        if settings.server or settings.keep_serving:
+        if settings.keep_serving and not settings.server:
             stack.enter_context(recovering_if_killed(served, settings))
         return _train(settings, source, compute, served, reader, lesson, run)
 
@@ -129,11 +131,11 @@ def _train(
     examiner.plant_probe()
 
     progress = course.progress
-    for lesson in itertools.chain([data] if data else [], reader.watched(progress.learnt)):
+    for lesson in itertools.chain([data] if data else [], reader.watched(course.has_learnt)):
         seen = progress.observed.setdefault(lesson.key, {"name": lesson.name})
         if "before" not in seen:
             seen["before"] = observe(served.engine, lesson, settings)
-        accepted = (lesson is data and progress.data_done) or course.learn(lesson)
+        accepted = course.learn(lesson)
         seen["after"] = observe(served.engine, lesson, settings)
         if not accepted:
             report.notes.append(
@@ -144,10 +146,12 @@ def _train(
     report.checks = course.checks or report.checks
     report.add_rows(reader.tallies)
     add_lessons(report, [seen for seen in progress.observed.values() if "after" in seen], source.tokenizer)
-    if report.passed and data:
-        before, after = (progress.observed[data.key][when]["loss"] for when in ("before", "after"))
+    if report.passed and "server_loss_after" in report.metrics:
+        before, after = (report.metrics[f"server_loss_{when}"] for when in ("before", "after"))
         report.checks.append(
-            Check.at_most("learnt", after, math.nextafter(before, 0), "the server's loss on --data, which must fall")
+            Check.at_most(
+                "learnt", after, math.nextafter(before, 0), "the server's loss on the examples, which must fall"
+            )
         )
         if not report.passed:
             served.roll_back(run.folder)
@@ -169,6 +173,22 @@ def _train(
         served.shared.ledger = replace(served.shared.ledger, optimizer=str((run.folder / OPTIMIZER).absolute()))
         course.discard_checkpoints()
     return code
+
+
+def _check_earlier_run(served: Served, settings: LiveSettings) -> None:
+    """What --out holds says nothing by itself: the engine may have been rolled back or restarted since."""
+    out = Path(settings.out or "").expanduser()
+    if not settings.out or settings.dry_run or not (notes := read_notes(out / BEFORE)):
+        return
+    serves_it = (served.shared.ledger.version or "").startswith(notes["run"])
+    if settings.overwrite and serves_it:
+        raise InputError(
+            f"The engine serves the run in {out}, and --overwrite would delete the way back. Use --rollback first, or another --out."
+        )
+    if not settings.overwrite and not serves_it and (out / MODEL).exists():
+        raise InputError(
+            f"{out} holds a finished run, whose weights the engine does not serve now. Name another --out."
+        )
 
 
 def _check_same_model(name: str, source: ModelSource, settings: LiveSettings) -> None:

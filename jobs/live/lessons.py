@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,7 +89,7 @@ class Reader:
             return None
         return self._lesson(DATA, self._source(self._settings.data, "facts.jsonl"), DATA)
 
-    def watched(self, learnt: Container[str]) -> Iterator[Lesson]:
+    def watched(self, has_learnt: Callable[[str], bool]) -> Iterator[Lesson]:
         """Oldest first. A file is read once it has stood still between two looks, and is known by its content."""
         if not self._settings.watch:
             return
@@ -103,7 +103,7 @@ class Reader:
             for entry in sorted((now & earlier) - handled):
                 handled.add(entry)
                 try:
-                    if (key := sha256(entry[2])) in learnt:
+                    if has_learnt(key := sha256(entry[2])):
                         continue
                     lesson = self._lesson(key, Source(str(entry[2]), (entry[2],)), str(entry[2]))
                 except (InputError, FileNotFoundError, PermissionError) as error:

@@ -7,24 +7,9 @@ import torch
 from torch import Tensor
 
 from jobs.live.apollo import Apollo
+from shared.rounding import StochasticRounding
 
 _WEIGHTS_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}  # on a CPU, what stays in its cache
-
-
-class StochasticRounding:
-    """To bf16 without bias. Rounding to nearest would lose nine tenths of a small step."""
-
-    def __init__(self, size: int, seed: int, device: torch.device) -> None:
-        # Drawing for every weight would take longer than all the rest. A random window on one draw is as fair.
-        self._offsets = torch.Generator().manual_seed(seed)
-        generator = torch.Generator(device).manual_seed(seed)
-        self._noise = torch.randint(2**16, (2 * size,), generator=generator, device=device, dtype=torch.int32)
-
-    def __call__(self, values: Tensor, out: Tensor) -> None:
-        """Spoils the fp32 `values`."""
-        start = int(torch.randint(len(self._noise) // 2, (), generator=self._offsets))
-        bits = values.view(torch.int32).add_(self._noise[start : start + values.numel()].view_as(values))
-        out.view(torch.int16).copy_(bits.bitwise_right_shift_(16))
 
 
 @dataclass

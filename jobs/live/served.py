@@ -1,11 +1,12 @@
 """An engine and its weights together: attaching to them, writing under a pause, recovery and rollback."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,13 +15,13 @@ from jobs.live.engines import VLLM_ARGUMENTS, VLLM_SWITCH, Engine, engine_at
 from jobs.live.plugin.strop_export import SWITCH
 from jobs.live.settings import LiveSettings
 from jobs.live.sharing import LEDGER, PLUGIN, Ledger, Shared, default_folder, read_manifest
-from jobs.live.snapshots import WEIGHTS, open_part, overwrite, read_notes
+from jobs.live.snapshots import WEIGHTS, digest, open_part, overwrite, read_notes
 from shared import console, signals
 from shared.device import Compute
-from shared.engines.client import connect
+from shared.engines.client import api_key, connect
 from shared.engines.server import choose_port, start_engine
 from shared.engines.settings import API_KEY_VARIABLE
-from shared.errors import InputError
+from shared.errors import InputError, OutsideError
 from shared.files import remove
 from shared.models import ModelSource
 
@@ -49,11 +50,22 @@ class Served:
         self.engine.resume(version or "default")
         return time.perf_counter() - start
 
+    def write_back(self, change: Callable[[], None], version: str | None) -> None:
+        """For good weights. Where the engine does not pause, they and a try at resuming are still best for its clients."""
+        try:
+            self.write(change, version)
+        except (OutsideError, InputError):
+            change()
+            self.shared.finish_writing()
+            with suppress(OutsideError, InputError):
+                self.engine.resume(version or "default")
+            raise
+
     def restore(self, snapshot: Path, ledger: Ledger) -> None:
         saved = open_part(snapshot, WEIGHTS, self.shared.tensors)
         with signals.deferred():
             self.shared.ledger = replace(self.shared.ledger, unsafe=True, fallback=str(snapshot.absolute()))
-            self.write(lambda: overwrite(self.shared.tensors, saved), ledger.version)
+            self.write_back(lambda: overwrite(self.shared.tensors, saved), ledger.version)
             self.shared.ledger = ledger
 
     def recover(self) -> bool:
@@ -75,6 +87,8 @@ class Served:
             raise InputError(f"--rollback {run} has no {BEFORE}. Name the folder of a live run.")
         version, before = self.shared.ledger.version, Ledger(**notes["ledger"])
         if version == before.version:
+            if digest(self.shared.tensors) != digest(open_part(run / BEFORE, WEIGHTS, self.shared.tensors)):
+                raise InputError(f"The engine has loaded other weights than {run} began with. Start it on those.")
             console.say(f"The engine has nothing of {run} in its weights, so there is nothing to undo.")
             return
         if not (version or "").startswith(notes["run"]):
@@ -86,9 +100,20 @@ class Served:
         console.say(f"The engine serves the weights that it had before {run}.")
 
 
+def _check_local(url: str) -> None:
+    """Or the job would pause one engine, and write to another that has the same port here."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(urlsplit(url).hostname, 0)[0]
+        with socket.socket(family) as probe:
+            probe.bind(address)
+    except OSError as error:
+        raise InputError(f"{url} is not on this machine. Run live beside the engine, whose memory it maps.") from error
+
+
 @contextmanager
 def attach(settings: LiveSettings, url: str, folder: Path | None = None) -> Iterator[Served]:
     """As the engine's only trainer."""
+    _check_local(url)
     given = Path(settings.share_dir).expanduser() if settings.share_dir else default_folder(urlsplit(url).port or 80)
     folder, engine = (folder or given).absolute(), engine_at(connect(settings, url))
     expected, manifest = engine.share(), read_manifest(folder)
@@ -121,6 +146,7 @@ def start(settings: LiveSettings, source: ModelSource, compute: Compute, log: Pa
         if settings.keep_serving:
             server.detach()
             console.say(f"{name} will go on serving at {server.url}. Stop it with: kill -- -{server.process.pid}")
+            console.say(f"To resume on it, use --server={server.url} --model={source.name} --out={log.parent}")
         yield served
 
 
@@ -129,7 +155,6 @@ def recovering_if_killed(served: Served, settings: LiveSettings) -> Iterator[Non
     """Leaves a small process behind, which outlives a kill -9 of this one and recovers the engine."""
     folder = served.shared.folder
     flags = ["--recover", f"--server={served.engine.client.url}", f"--share-dir={folder}"]
-    flags += [f"--api-key-file={settings.api_key_file}"] if settings.api_key_file else []
     command = [
         sys.executable,
         "-I",
@@ -144,7 +169,8 @@ def recovering_if_killed(served: Served, settings: LiveSettings) -> Iterator[Non
         "live",
         *flags,
     ]
-    kept = {name: x for name, x in os.environ.items() if not name.startswith("STROP_") or name == API_KEY_VARIABLE}
+    kept = {name: x for name, x in os.environ.items() if not name.startswith("STROP_")}
+    kept[API_KEY_VARIABLE] = api_key(settings) if settings.server else ""
     with (folder / "recovery.log").open("ab") as log:
         watchdog = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=kept, start_new_session=True

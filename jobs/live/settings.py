@@ -7,7 +7,16 @@ from shared.engines.settings import EngineSettings
 from shared.settings import AnyCase
 
 MODEL, OPTIMIZER = "model", "optimizer"
-_SERVING = ("server", "share_dir", "api_key_file", "engine_args", "start_minutes", "request_minutes", "keep_serving")
+_SERVING = (
+    "engine",
+    "server",
+    "share_dir",
+    "api_key_file",
+    "engine_args",
+    "start_minutes",
+    "request_minutes",
+    "keep_serving",
+)
 
 
 class LiveSettings(EngineSettings):

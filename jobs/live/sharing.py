@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from shared.files import write_json
 
 PLUGIN = Path(__file__).with_name("plugin")
 LEDGER, LEDGER_FORMAT = "ledger.json", 1
+LEARNT = -1
 _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 _RECOVERING, _RECOVERY_SECONDS = "recovering", 1800
 
@@ -116,6 +117,7 @@ class Ledger:
     optimizer: str | None = None  # the folder with the state that goes with them
     unsafe: bool = False  # an update has begun and not been accepted or undone
     fallback: str | None = None  # the snapshot to go back to then
+    files: dict[str, int] = field(default_factory=dict)  # updates made for each watched file, by SHA-256; or LEARNT
 
 
 class Shared:

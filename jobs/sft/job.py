@@ -67,7 +67,7 @@ def _tune(settings: SftSettings, source: ModelSource, compute: Compute, scratch:
         report, outputs = _with_rows(training_report(progress, run), data), {}
         if progress.best_loss is not None:
             weights = best_weights(run.checkpoint, progress, settings.shards)
-            outputs = start.export(weights, tokenizer, source.name, run.checkpoint)
+            outputs = start.export(weights, tokenizer, source.name, run.checkpoint, compute)
             judge(report, start, outputs[MODEL], progress.best_loss, data, compute)
         code = run.finish(report, outputs)
         if report.passed:

@@ -1,5 +1,7 @@
 """Loading the model to be trained, and saving it once it is."""
 
+import warnings
+import zlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +12,15 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from jobs.sft.settings import ADAPTER, MODEL, SftSettings
+from shared.device import Compute
 from shared.errors import OutsideError
 from shared.files import remove
 from shared.networks import load_model, save_model
+from shared.rounding import to_bf16
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_UNTRAINED_NORM, _UNTRAINED_LIKENESS = 0.1, 0.99
+# SmolLM2's chat tokens have a cosine of 0.9998 to another row in the base model, and still 0.992 once they are learnt.
+_UNTRAINED_NORM, _UNTRAINED_LIKENESS = 0.1, 0.999
 
 
 @torch.no_grad()
@@ -27,6 +32,24 @@ def untrained_tokens(model: Any, added: Iterable[int], used: Iterable[int]) -> l
     directions = torch.nn.functional.normalize(rows)
     alike = ((directions @ directions.T).fill_diagonal_(0) > _UNTRAINED_LIKENESS).any(1)
     return sorted({token for token, untrained in zip(added, tiny | alike, strict=True) if untrained} & set(used))
+
+
+def _narrowed(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """A short training moves most weights by less than half of bf16's spacing, which rounding to nearest would undo."""
+    return to_bf16(weight, zlib.crc32(name.encode())) if dtype == torch.bfloat16 else weight.to(dtype)
+
+
+def _merged(adapter: Any, dtype: torch.dtype) -> Any:
+    import peft
+
+    for name, layer in adapter.named_modules():
+        if isinstance(layer, peft.tuners.lora.Linear):
+            weight = layer.get_base_layer().weight
+            weight.data = weight.data.float()
+            layer.merge()
+            weight.data = _narrowed(weight.data, dtype, name)
+    with warnings.catch_warnings(action="ignore"):  # that those layers are merged already
+        return adapter.merge_and_unload().to(dtype)
 
 
 @dataclass(frozen=True)
@@ -78,14 +101,17 @@ class Start:
                 table[token] = usual.mean(0) + 0.1 * usual.std(0) * torch.randn(table.shape[1])
 
     def export(
-        self, weights: Iterable[tuple[str, Tensor]], tokenizer: Any, base_name: str, folder: Path
+        self, weights: Iterable[tuple[str, Tensor]], tokenizer: Any, base_name: str, folder: Path, compute: Compute
     ) -> dict[str, Path]:
         """Write the model with these trained weights, and the adapter if there is one. Returns them by name."""
         model, adapter = self.build()
         dtype = _DTYPES.get(self.settings.save_dtype, model.dtype)
         model.to(dtype)
         for name, weight in weights:
-            model.get_parameter(name.removeprefix("model.")).data = weight if adapter else weight.to(dtype)
+            # In bf16 compute, the model that was trained and judged is the one with its matrices rounded to nearest.
+            nearest = compute.dtype == torch.bfloat16
+            stored = weight if adapter else weight.to(dtype) if nearest else _narrowed(weight, dtype, name)
+            model.get_parameter(name.removeprefix("model.")).data = stored
         outputs = {name: folder / f"candidate-{name}" for name in ([MODEL, ADAPTER] if adapter else [MODEL])}
         self._set_stops(model, tokenizer)
         if adapter:
@@ -97,7 +123,7 @@ class Start:
                 raise OutsideError(f"Cannot write in {folder}: {error}. Free some disk space and run again.") from error
             if tokenizer is not None:
                 tokenizer.save_pretrained(outputs[ADAPTER])
-            model = adapter.merge_and_unload().to(dtype)
+            model = _merged(adapter, dtype)
         save_model(model, tokenizer, outputs[MODEL])
         return outputs
 

@@ -34,6 +34,8 @@ class Task:
     draw: Callable[[Example, int | None], Any] = lambda example, _: example  # its row in a step, or (None) evaluation
     weight: Callable[[Any], float] = lambda row: row.trained_tokens  # a row's part in what the loss is divided by
     describe: Callable[[float], str] = "loss {:.4f}".format  # the result of an evaluation, in which less is better
+    gain_lr: float = 1  # gains and biases learn at this many times --lr
+    betas: tuple[float, float] = (0.9, 0.999)
 
 
 class Trainer:
@@ -45,7 +47,7 @@ class Trainer:
             {"params": [each for each in self.parameters.values() if (each.ndim > 1) == decays], "weight_decay": decay}
             for decays, decay in ((True, settings.weight_decay), (False, 0.0))
         ]
-        self.optimizer = torch.optim.AdamW(groups, fused=True)
+        self.optimizer = torch.optim.AdamW(groups, betas=task.betas, fused=True)
         # Made now and kept, what lasts is not strewn among the activations, where it would fragment the memory.
         for parameter in self.parameters.values():
             parameter.grad, mean, square = (torch.zeros_like(parameter) for _ in range(3))
@@ -71,8 +73,8 @@ class Trainer:
         """This rank's part of the loss, and of the gradient norm."""
         loss = self.accumulate(rows)
         norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.clip or math.inf, foreach=True)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        for group, factor in zip(self.optimizer.param_groups, (1, self.task.gain_lr), strict=True):
+            group["lr"] = lr * factor
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=False)
         return torch.stack([loss, getattr(norm, "full_tensor", norm.detach)() / self.ranks.count])

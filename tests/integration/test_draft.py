@@ -43,8 +43,8 @@ def test_dflash_loads_the_export_and_gives_the_same_logits_and_rounds(oracles, p
     from dflash.model import DFlashDraftModel, dflash_generate
 
     theirs, target = load_as(DFlashDraftModel, finished_draft / "drafter"), load_model(pair.source.folder, False)
-    row, embedding = draw_anchors(ROWS[0], None), target.get_input_embeddings()
-    blocks = lay_out([row], pair.target.states, 4, CPU.device)
+    row, embedding = draw_anchors(ROWS[0], 4), target.get_input_embeddings()
+    blocks = lay_out([row], pair.target.states, CPU.device)
     ours = target.lm_head(draft_blocks(pair.drafter, blocks, blocks.states, embedding.weight))
     for anchor, logits in zip(row.anchors, ours, strict=True):
         block = embedding(torch.tensor([[row.ids[anchor], *[theirs.mask_token_id] * 3]]))

@@ -2,6 +2,9 @@
 
 import pytest
 
+from jobs.sft.model import untrained_tokens
+from shared.models import open_model
+from shared.networks import load_model
 from tests.helpers import report_of, statuses, strop
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,3 +42,13 @@ def test_the_default_run_teaches_the_samples_form_of_answer(tmp_path):
     answers = next(table for table in report["tables"] if "answers" in table["title"])["rows"]
     assert sum(after.startswith("In short:") for _, _, after in answers) >= 3
     assert not any(before.startswith("In short:") for _, before, _ in answers)
+
+
+@pytest.mark.parametrize(("name", "untrained"), [(BASE, [1, 2]), (INSTRUCT, [])])
+def test_chat_tokens_get_a_new_start_in_the_base_model_alone(name, untrained):
+    source = open_model(name)
+    source.weight_files()
+    assert (
+        untrained_tokens(load_model(source.folder, False), source.tokenizer.added_tokens_decoder, [0, 1, 2])
+        == untrained
+    )

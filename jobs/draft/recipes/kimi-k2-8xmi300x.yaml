@@ -1,6 +1,8 @@
 # A drafter for Kimi K2 on eight MI300X, from PerfectBlend. It has not been run at this size.
 #   make draft CONFIG=kimi-k2-8xmi300x RUNNER=docker GPU=amd
 # The hidden states would fill hundreds of terabytes, so SGLang stays up beside the trainer and computes them each time.
+# That leaves the trainer 29 GB of each GPU. SGLang sends them as JSON, up to 3 GB a row, which bounds the speed: time a
+# run with ROWS=1000 first. Evaluation loads the target in transformers, with the checkpoint's own code and tiktoken.
 model: moonshotai/Kimi-K2-Instruct
 trust_remote_code: true
 data: mlabonne/open-perfectblend
@@ -22,6 +24,8 @@ max_length: 3072
 epochs: 6
 gpus: 8
 sharding: fsdp
+recompute: true
+batch_tokens: 8192
 batch_size: 16  # 2 on each GPU
 lr: 6e-4
 warmup: 0.04

@@ -1,6 +1,14 @@
 # A drafter for SmolLM2-135M-Instruct on two CPU cores. docs/performance.md has its figures on GSM8K's questions.
 #   make draft CONFIG=smollm2-cpu DATA=data/gsm8k_train.jsonl
 rows: 2000
-concurrency: 64
 max_new_tokens: 96
 taps: [1, 10, 17, 23, 28]
+draft_mlp: 1024
+block_size: 8
+anchors: 64
+half_blocks: 0.75
+softmax_tokens: 1024
+epochs: 4
+batch_size: 4
+lr: 1.5e-3
+min_acceptance: 2

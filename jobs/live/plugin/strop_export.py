@@ -134,6 +134,7 @@ def register_with_sglang() -> None:
     if os.environ.get(SWITCH):
         from sglang.srt.plugins.hook_registry import HookRegistry
 
+        os.environ["SGLANG_QWEN35_PACKED_IN_PROJ"] = "0"  # on ROCm, that would move weights after the export
         HookRegistry.register("sglang.srt.model_executor.model_runner.ModelRunner.load_model", _after_sglang_loads)
 
 

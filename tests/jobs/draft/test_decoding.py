@@ -94,8 +94,8 @@ def test_sampling_keeps_the_targets_distribution(tmp_path, way):
 def test_blocks_in_one_pass_see_what_each_sees_in_decoding(tiny_model, monkeypatch, config):
     monkeypatch.setattr("jobs.draft.blocks._QUERIES_AT_ONCE", 12)
     drafter, target = pair(tiny_model(), **config)
-    rows = [draw_anchors(Example.of(PROMPT[:size], list(range(20, 28 + size))), None) for size in (7, 2)]
-    blocks, embedding = lay_out(rows, target.states, 4, CPU.device), target.model.get_input_embeddings().weight
+    rows = [draw_anchors(Example.of(PROMPT[:size], list(range(20, 28 + size))), 4) for size in (7, 2)]
+    blocks, embedding = lay_out(rows, target.states, CPU.device), target.model.get_input_embeddings().weight
     together = iter(target.model.lm_head(draft_blocks(drafter, blocks, blocks.states, embedding)))
     for row in rows:
         guess, states, known = DrafterGuesses(drafter, target, 1.0, None), target.states(row.ids), 0
@@ -110,8 +110,8 @@ def test_blocks_in_one_pass_see_what_each_sees_in_decoding(tiny_model, monkeypat
 
 def test_anchors_lie_before_an_answer_token_and_change_from_step_to_step():
     example = Example(list(range(12)), [False, False, True, True, True, False, True, *[True] * 5])
-    assert draw_anchors(example, None).anchors == [2, 3, 6, 7, 8, 9, 10]
-    draws = [draw_anchors(example, 3, (0, step)).anchors for step in (1, 1, 2, 3)]
+    assert draw_anchors(example, 4).anchors == [2, 3, 6, 7, 8, 9, 10]
+    draws = [draw_anchors(example, 4, 3, (0, step)).anchors for step in (1, 1, 2, 3)]
     assert (
         draws[0] == draws[1] and len({tuple(each) for each in draws}) > 1 and all(len(set(each)) == 3 for each in draws)
     )

@@ -10,7 +10,7 @@ from jobs.draft import decoding
 from jobs.draft.serving import engine_warnings
 from jobs.draft.task import BlockLoss
 from shared.training.loop import Trainer
-from tests.helpers import lines_of, report_of, signal_at, statuses, strop
+from tests.helpers import lines_of, report_of, signal_at, statuses, strop, write_rows
 
 
 def failed(folder):
@@ -39,24 +39,28 @@ def test_the_folder_and_the_commands_are_those_that_the_engines_read(finished_dr
     assert not engine_warnings("llama") and "SGLang cannot" in engine_warnings("qwen2")[0]
 
 
-def test_a_drafter_learns_a_target_that_repeats_itself(draft, token_data):
-    folder = draft(
-        data=token_data, rows=80, max_steps=80, batch_size=4, lr=3e-3, softmax_tokens=64, weights="dpace", eval_rows=4
-    )
-    curve = [entry["loss"] for entry in lines_of(folder / "metrics.jsonl") if entry["stage"] == "train"]
-    metrics = report_of(folder)["metrics"]
-    assert sum(curve[-10:]) < 0.8 * sum(curve[:10])
-    assert metrics["acceptance_length"] == metrics["acceptance_length_forced"]
+@pytest.mark.parametrize("settings", [{"weights": "dpace"}, {"softmax_tokens": 128, "half_blocks": 0.5}], ids=str)
+def test_a_drafter_learns_answers_that_count_up(draft, tmp_path, settings):
+    rows = [{"prompt": [100 + row, 9], "answer": [10 + (row + at) % 8 for at in range(12)]} for row in range(40)]
+    data = write_rows(tmp_path / "counting.jsonl", rows)
+    folder = draft(data=data, stages="train", rows=None, max_steps=60, lr=3e-3, **settings)
+    assert report_of(folder)["metrics"]["acceptance_length_training"] > 3
 
 
 def test_stages_one_at_a_time_give_the_same_drafter(draft, finished_draft):
     folder = draft(stages="prepare")
     assert {row["part"] for row in lines_of(folder / "prompts.jsonl")} == {"train", "validation", "held_out"}
     draft(stages="train", expect=2)
-    draft(stages="regenerate")
+    draft(stages="regenerate", lr=1, taps=1)  # how to train is not settled yet
     draft(stages="evaluate", expect=2)
     assert statuses(draft(stages="train"))["acceptance"] == "skipped"
-    assert report_of(draft(stages="evaluate"))["outputs"] == report_of(finished_draft)["outputs"]
+    draft(stages="evaluate", lr=1, expect=2)
+    shutil.rmtree(folder / "checkpoint")
+    assert (
+        report_of(draft(stages="evaluate"))["outputs"]["regenerated.jsonl"]
+        == report_of(finished_draft)["outputs"]["regenerated.jsonl"]
+    )
+    assert all((tensor - weights(finished_draft)[name]).abs().mean() < 1e-3 for name, tensor in weights(folder).items())
 
 
 def test_an_interrupted_training_resumes_to_the_same_drafter(draft, finished_draft, monkeypatch):

@@ -1,3 +1,4 @@
+import shutil
 import signal
 from collections import Counter
 
@@ -112,3 +113,34 @@ def test_states_of_a_cached_prefix_are_missed():
         assert sglang_states(Client(url), [0, 2], 4, 0, [7]).shape == (1, 8)
         with pytest.raises(InputError, match="disable-radix-cache"):
             sglang_states(Client(url), [0, 2], 4, 0, [7, 8, 9])
+
+
+def test_rows_that_are_always_refused_do_not_pass_for_a_dead_server(regenerate, monkeypatch):
+    monkeypatch.setattr("jobs.draft.regenerate._FAILURES_IN_A_ROW", 2)
+    asked = []
+    with serving(
+        lambda route, body: asked.append(body) or (400 if 2 <= len(asked) <= 5 else completions(route, body))
+    ) as url:
+        assert report_of(regenerate(server=url, concurrency=1, max_failed=0.5))["metrics"]["rows_failed"] == 4
+
+
+def test_an_answer_that_is_cut_off_while_reasoning_is_kept(regenerate, draft_settings, tmp_path):
+    model = shutil.copytree(draft_settings["model"], tmp_path / "thinker")
+    template = model / "chat_template.jinja"
+    template.write_text(
+        template.read_text().replace("message.content", "(message.reasoning_content or '') + '|' + message.content")
+    )
+    choice = {"message": {"content": None, "reasoning_content": "Let me see"}, "finish_reason": "length"}
+    with serving(
+        lambda route, _: {"/v1/models": MODELS, "/v1/chat/completions": {"choices": [choice]}}.get(route, 404)
+    ) as url:
+        rows = lines_of(regenerate(server=url, model=model) / "regenerated.jsonl")
+    assert {row["reply"].strip() for row in rows} == {"Let me see"}
+
+
+def test_a_damaged_line_costs_no_other_row(finished_draft, tmp_path):
+    lines = (finished_draft / "regenerated.jsonl").read_bytes().splitlines(keepends=True)
+    (path := tmp_path / "answers").write_bytes(damaged := b"".join([lines[0], lines[1][5:], *lines[2:]]))
+    with pytest.raises(InputError, match=f"after byte {len(lines[0])}"):
+        Answers(path, 12)
+    assert path.read_bytes() == damaged

@@ -7,7 +7,7 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 from jobs.live.apollo import Apollo
 from jobs.live.learner import Learner
-from jobs.live.patch import StochasticRounding, make_patch
+from jobs.live.patch import make_patch
 from jobs.live.plugin.strop_export import describe_handle, export
 from jobs.live.settings import LiveSettings
 from jobs.live.sharing import Shared, read_manifest, rebuild_arguments
@@ -15,6 +15,7 @@ from jobs.live.views import model_on
 from shared.data.example import Example
 from shared.errors import InputError
 from shared.networks import load_model
+from shared.rounding import StochasticRounding
 from tests.helpers import CPU
 
 ROW = Example.of([5, 9, 7, 5, 9, 11], [20, 21, 22, 2])

@@ -34,9 +34,10 @@ def test_a_run_trains_the_server_saves_its_weights_and_can_be_undone(live, engin
 
 
 def test_a_second_run_goes_on_with_the_optimiser_and_is_undone_first(live, engine, capsys):
-    live("both", max_steps=4)
-    unbroken = engine.weights()
-    live(rollback=live("both", max_steps=4))
+    both, unbroken = live("both", max_steps=4), engine.weights()
+    live("both", max_steps=4, overwrite=True, expect=2)
+    live(rollback=both)
+    live("both", max_steps=4, expect=2)
     first, after_first = live("first"), engine.weights()
     second = live("second", seed=0)
     assert "goes on from its step 2" in capsys.readouterr().out
@@ -83,10 +84,12 @@ def test_a_saved_model_that_differs_fails(live, monkeypatch):
     assert statuses(live(expect=3))["saved_model"] == "failed"
 
 
-def test_an_engine_that_cannot_flush_is_not_written_to_or_left_paused(live, engine):
+def test_an_engine_that_cannot_flush_is_not_written_to_or_left_paused(live, engine, monkeypatch):
+    monkeypatch.setattr("jobs.live.served._WATCHDOG", "")
     engine.fault = "busy"
-    live(expect=1)
-    assert engine.holds(engine.loaded) and not engine.paused
+    for settings in ({}, {"recover": True}):
+        live(expect=1, **settings)
+        assert engine.holds(engine.loaded) and not engine.paused
     engine.fault = None
     live()
 
@@ -118,6 +121,12 @@ def test_a_kill_in_the_middle_of_a_write_is_recovered(live, engine, tmp_path, re
     assert report_of(live("killed"))["metrics"]["updates"] == 2
 
 
+def test_an_engine_that_loaded_a_runs_model_is_not_called_rolled_back(live, tmp_path):
+    folder = live()
+    with serving(FaultyEngine(folder / "model", tmp_path / "new")) as url:
+        live(rollback=folder, server=url, share_dir=tmp_path / "new", expect=2)
+
+
 def test_a_dry_run_takes_a_gradient_and_writes_nothing(live, engine):
     folder = live(dry_run=True)
     assert report_of(folder)["metrics"]["gradient_norm"] > 0 and statuses(folder)["untouched"] == "passed"
@@ -142,7 +151,7 @@ def test_each_watched_file_is_learnt_once(live, tmp_path, monkeypatch, capsys):
     live(expect=143, **settings)
     assert report_of(live(**settings))["metrics"]["updates"] == len(updates) == 4
     assert "broken.json" in capsys.readouterr().out
-    assert report_of(live("later", **settings))["metrics"]["updates"] == 0
+    assert report_of(live("later", optimizer_state="none", **settings))["metrics"]["updates"] == 0
 
 
 def test_one_trainer_at_a_time(live, tmp_path, capsys):

@@ -185,3 +185,12 @@ def test_a_vision_tower_is_carried_along_untrained(sft, tiny_model, tmp_path):
     folder = sft(model=tmp_path / "gemma", gpus=2)
     before, after = (load_file(path / "model.safetensors") for path in (tmp_path / "gemma", folder / "model"))
     assert all(torch.equal(before[key], after[key]) != ("language_model" in key) for key in before)
+
+
+@pytest.mark.parametrize("settings", [{"lr": 1e-5}, {"lr": 3e-5, "lora_rank": 8}], ids=["full", "LoRA"])
+def test_steps_smaller_than_bf16s_spacing_survive_the_export(sft, tiny_model, tmp_path, settings):
+    base = shutil.copytree(tiny_model(), tmp_path / "narrow")
+    AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+    metrics = report_of(sft(model=base, **settings))["metrics"]
+    learnt, kept = (metrics["eval_loss_before"] - metrics[f"eval_loss_{when}"] for when in ("trained", "after"))
+    assert kept == pytest.approx(learnt, rel=0.25)

@@ -1,0 +1,33 @@
+"""fp32 values into bf16 weights, keeping steps that are smaller than their spacing."""
+
+import torch
+from torch import Tensor
+
+_VALUES_AT_ONCE = 2**18
+
+
+class StochasticRounding:
+    """To bf16 without bias. Rounding to nearest would lose nine tenths of a small step."""
+
+    def __init__(self, size: int, seed: int, device: torch.device) -> None:
+        # Drawing for every weight would take longer than all the rest. A random window on one draw is as fair.
+        self._offsets = torch.Generator().manual_seed(seed)
+        generator = torch.Generator(device).manual_seed(seed)
+        self._noise = torch.randint(2**16, (2 * size,), generator=generator, device=device, dtype=torch.int32)
+
+    def __call__(self, values: Tensor, out: Tensor) -> None:
+        """Spoils the fp32 `values`."""
+        start = int(torch.randint(len(self._noise) // 2, (), generator=self._offsets))
+        bits = values.view(torch.int32).add_(self._noise[start : start + values.numel()].view_as(values))
+        out.view(torch.int16).copy_(bits.bitwise_right_shift_(16))
+
+
+def to_bf16(tensor: Tensor, seed: int) -> Tensor:
+    """Values that bf16 holds exactly stay as they are."""
+    out = torch.empty(tensor.shape, dtype=torch.bfloat16, device=tensor.device)
+    rounding = StochasticRounding(_VALUES_AT_ONCE, seed, tensor.device)
+    for values, part in zip(
+        tensor.detach().flatten().split(_VALUES_AT_ONCE), out.view(-1).split(_VALUES_AT_ONCE), strict=True
+    ):
+        rounding(values.to(torch.float32, copy=True), part)
+    return out
