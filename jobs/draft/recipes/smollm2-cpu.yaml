@@ -6,7 +6,7 @@ taps: [1, 10, 17, 23, 28]
 draft_mlp: 1024
 block_size: 8
 anchors: 64
-half_blocks: 0.75
+half_blocks: 0.67
 softmax_tokens: 1024
 epochs: 4
 batch_size: 4

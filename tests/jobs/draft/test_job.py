@@ -43,7 +43,7 @@ def test_the_folder_and_the_commands_are_those_that_the_engines_read(finished_dr
 def test_a_drafter_learns_answers_that_count_up(draft, tmp_path, settings):
     rows = [{"prompt": [100 + row, 9], "answer": [10 + (row + at) % 8 for at in range(12)]} for row in range(40)]
     data = write_rows(tmp_path / "counting.jsonl", rows)
-    folder = draft(data=data, stages="train", rows=None, max_steps=60, lr=3e-3, **settings)
+    folder = draft(data=data, stages="train", rows=None, max_steps=120, lr=3e-3, **settings)
     assert report_of(folder)["metrics"]["acceptance_length_training"] > 3
 
 
