@@ -49,8 +49,8 @@ format: $(VENV)/.dev ## Reformat the code
 test: lint ## Lint, then the quick tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --ignore tests/integration --ignore tests/gpu
 
-test-integration: $(VENV)/.dev $(VENV)/.llama-cpp ## Test against the real model, llama.cpp, buildah and Kubernetes
-	$(BIN)/pytest tests/integration --durations 5
+test-integration: $(VENV)/.dev $(VENV)/.llama-cpp ## Test against the real model, llama.cpp, SGLang, vLLM and Kubernetes
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile tests/integration --durations 5
 
 test-gpu: $(VENV)/.dev ## The tests that need a GPU
 	$(BIN)/pytest tests/gpu

@@ -81,7 +81,14 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> float:
     command, report = ["benchmarks.draft_speed", "--peer", str(folder)], folder / "report.json"
     if name == "draft":
         flags = SETTINGS | {"model": options.model, "dtype": options.dtype, "data": folder / "rows.jsonl"}
-        flags |= {"stages": "train", "epochs": 1, "eval_rows": 1, "cache_states": True, "out": folder / "run"}
+        flags |= {
+            "softmax_tokens": 0,
+            "stages": "train",
+            "epochs": 1,
+            "eval_rows": 1,
+            "cache_states": True,
+            "out": folder / "run",
+        }
         command = ["jobs.draft", "--overwrite", *(f"{flag(key)}={value}" for key, value in flags.items())]
         report = folder / "run/report.json"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}

@@ -79,7 +79,7 @@ class Remote:
             if thought and not (message.get("content") or message.get("tool_calls")):
                 # It was cut off while reasoning. What two longer answers share is what it had written.
                 longer = ({"content": "-", "reasoning_content": thought + more} for more in (" a", " b"))
-                return list(os.path.commonprefix([self._as_last_turn(talk, each) for each in longer]))  # type: ignore[type-var]
+                return list(os.path.commonprefix([self._as_last_turn(talk, each) for each in longer]))
             return self._as_last_turn(talk, message)[: -1 if reason == "length" else None]
         ids: list[int] = rules.tokenizer.encode(choice["text"], add_special_tokens=False)
         return ids + rules.stop_ids[:1] if reason == "stop" and not set(ids[-1:]) & set(rules.stop_ids) else ids

@@ -89,13 +89,13 @@ class DraftSettings(TrainingSettings, EngineSettings):
     """Each place counts exp(-1 / gamma) times as much as the one before."""
     half_blocks: float = Field(0.0, ge=0, lt=1)
     """This share of the steps trains blocks of half the size, at half the cost. For short trainings."""
-    softmax_tokens: int | None = Field(None, ge=16)
-    """Train against only this many common tokens, those of the row and a few random ones. Default: all."""
+    softmax_tokens: int | None = Field(None, ge=0)
+    """Train against this many common tokens, the row's own and some random ones; 0 is all. Default: 1024 on a CPU."""
     states_from: Annotated[Literal["transformers", "sglang"], AnyCase] = "transformers"
     """What computes the target's hidden states for training."""
     cache_states: bool | None = None
     """Keep them on disk. Default: for several epochs, if they take under half of the free space."""
-    epochs: float = Field(6, gt=0, le=1e6)
+    epochs: float = Field(3, gt=0, le=1e6)
     """Passes over the training rows."""
     batch_size: int = Field(2, ge=1)
     """Rows in one step, over all GPUs."""
@@ -106,11 +106,11 @@ class DraftSettings(TrainingSettings, EngineSettings):
 
     drafter: str | None = Field(None, min_length=1)
     """With --stages evaluate: the folder or hub name of any DFlash drafter."""
-    eval_tokens: int = Field(96, ge=2, le=2**20)
+    eval_tokens: int = Field(64, ge=2, le=2**20)
     """The longest answer in evaluation."""
     eval_temperature: float = Field(0.8, gt=0, le=5)
     """Of the sampled evaluation."""
-    timed_prompts: int = Field(4, ge=1)
+    timed_prompts: int = Field(2, ge=1)
     """Held-out prompts that are also sampled, and decoded plainly for the timing and the fp32 check."""
     min_acceptance: float = Field(1.1, ge=1)
     """Fail below this many tokens a round. A drafter that is never right has 1."""

@@ -21,6 +21,7 @@ from shared.training.loop import Task
 
 # Queries of one pass. On a CPU that is one row, because each lot of queries there reads the whole pass's context.
 BATCH_TOKENS = {"cpu": 1, "cuda": 16384}
+_SOFTMAX_TOKENS = {"cpu": 1024, "cuda": 0}  # on a CPU, the whole head would cost more than the drafter
 _DPACE_ALPHA = 0.5
 _CALIBRATION_ROWS, _CALIBRATION_TOKENS = 32, 128
 _GAIN_LR = 10  # gains have much further to go than the entries of a matrix
@@ -102,7 +103,8 @@ class BlockLoss(nn.Module):
         ids = torch.tensor([token for each in sample for token in each[-_CALIBRATION_TOKENS:]])
         initialise(self.drafter, seen * scale, ids, self.embedding, self.head)
         self.scale = scale.to(self.compute.device)
-        if (count := self.settings.softmax_tokens) and count < len(self.head):
+        count = self.settings.softmax_tokens
+        if 0 < (count := _SOFTMAX_TOKENS[self.compute.device.type] if count is None else count) < len(self.head):
             counts = np.zeros(len(self.head), int)
             for row in itertools.islice(rows, _COUNTED_ROWS):
                 np.add.at(counts, np.array(row.ids)[row.is_answer], 1)

@@ -183,7 +183,8 @@ def _check_earlier_run(served: Served, settings: LiveSettings) -> None:
     serves_it = (served.shared.ledger.version or "").startswith(notes["run"])
     if settings.overwrite and serves_it:
         raise InputError(
-            f"The engine serves the run in {out}, and --overwrite would delete the way back. Use --rollback first, or another --out."
+            f"The engine serves the run in {out}, and --overwrite would delete the way back. "
+            "Use --rollback first, or another --out."
         )
     if not settings.overwrite and not serves_it and (out / MODEL).exists():
         raise InputError(

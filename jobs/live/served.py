@@ -51,7 +51,7 @@ class Served:
         return time.perf_counter() - start
 
     def write_back(self, change: Callable[[], None], version: str | None) -> None:
-        """For good weights. Where the engine does not pause, they and a try at resuming are still best for its clients."""
+        """For good weights. Where the engine does not pause, they and a try at resuming still serve best."""
         try:
             self.write(change, version)
         except (OutsideError, InputError):

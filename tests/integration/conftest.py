@@ -1,9 +1,11 @@
 """The outside programs, each installed once into a cache outside the checkout."""
 
+import fcntl
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,14 @@ CONDA_PACKAGES = [
 ]
 
 
+@contextmanager
+def alone_in(cache):
+    """The tests run in several processes, of which one installs."""
+    with (cache / "install.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 @pytest.fixture(scope="session")
 def cache():
     folder = Path(os.environ.get("STROP_CACHE") or Path.home() / ".cache/strop")
@@ -32,12 +42,23 @@ def programs(cache):
     """The folder with kubectl, the control plane, Compose and the linters."""
     prefix, wanted = cache / "programs", " ".join(CONDA_PACKAGES)
     stamp = prefix / "installed.txt"
-    if not stamp.exists() or stamp.read_text() != wanted:
-        conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
-        assert conda, "These tests install programs from conda-forge. Install micromamba."
-        shutil.rmtree(prefix, ignore_errors=True)
-        run(conda, "create", "--yes", "--prefix", prefix, "--override-channels", "-c", "conda-forge", *CONDA_PACKAGES)
-        stamp.write_text(wanted)
+    with alone_in(cache):
+        if not stamp.exists() or stamp.read_text() != wanted:
+            conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+            assert conda, "These tests install programs from conda-forge. Install micromamba."
+            shutil.rmtree(prefix, ignore_errors=True)
+            run(
+                conda,
+                "create",
+                "--yes",
+                "--prefix",
+                prefix,
+                "--override-channels",
+                "-c",
+                "conda-forge",
+                *CONDA_PACKAGES,
+            )
+            stamp.write_text(wanted)
     return prefix / "bin"
 
 

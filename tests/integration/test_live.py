@@ -37,7 +37,8 @@ def kept_serving(engine, folder, **settings):
         "live", engine=engine, device="cpu", keep_serving=True, out=folder / "first", **place, **settings
     )
     output = process.communicate()[0]
-    assert (kept := re.search(r"serving at (\S+)\. Stop it with: kill -- -(\d+)", output)), output
+    kept = re.search(r"serving at (\S+)\. Stop it with: kill -- -(\d+)", output)
+    assert kept, output
     try:
         assert process.returncode == 0, output
         family = [psutil.Process(int(kept[2])), *psutil.Process(int(kept[2])).children(recursive=True)]

@@ -34,4 +34,5 @@ save_every: 1000
 eval_every: 5000
 eval_rows: 128
 eval_tokens: 512
+timed_prompts: 8
 min_acceptance: 2.5

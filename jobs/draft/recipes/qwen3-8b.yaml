@@ -19,4 +19,5 @@ lr: 6e-4
 eval_every: 2000
 eval_rows: 128
 eval_tokens: 512
+timed_prompts: 8
 min_acceptance: 2.5

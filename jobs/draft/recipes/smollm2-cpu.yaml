@@ -11,4 +11,6 @@ softmax_tokens: 1024
 epochs: 4
 batch_size: 4
 lr: 1.5e-3
+eval_tokens: 96
+timed_prompts: 4
 min_acceptance: 2
