@@ -12,14 +12,15 @@ INSTALL := $(PIP) install --quiet --constraint constraints.txt
 JOB_NEEDS := $(VENV)/$(if $(filter docker k8s,$(value RUNNER)),.launcher,.jobs)
 
 # A job's NAME=value reaches the launcher through the environment, so neither Make nor a shell expands it.
-ifneq ($(filter $(JOBS),$(MAKECMDGOALS)),)
+ifneq ($(filter $(JOBS) pipeline,$(MAKECMDGOALS)),)
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
 GIVEN := $(filter-out PYTHON VENV STROP_CACHE STROP_TEST_DATA,$(GIVEN))
 $(foreach name,$(GIVEN),$(eval unexport $(name))$(eval export MAKE_GIVEN_$(name) := $$(value $(name))))
 MAKEOVERRIDES :=
 endif
 
-.PHONY: help $(JOBS) install llama-cpp lint format test test-integration test-gpu images
+STEPS := pipeline-sft pipeline-qat pipeline-draft pipeline-bench
+.PHONY: help $(JOBS) pipeline $(STEPS) install llama-cpp lint format test test-integration test-gpu images
 .DELETE_ON_ERROR:
 
 help: ## Show this list
@@ -31,6 +32,16 @@ help: ## Show this list
 
 $(JOBS): $(JOB_NEEDS)
 	@exec $(BIN)/python -m tools.launch $@
+
+pipeline: $(STEPS) ## Run sft, then qat, draft and bench on its model, and sum them up on one page
+	@$(BIN)/python -m tools.pipeline page
+
+# One after another even under -j, because they share the GPU. A job that has finished returns at once.
+pipeline-qat: pipeline-sft
+pipeline-draft: pipeline-qat
+pipeline-bench: pipeline-draft
+$(STEPS): $(VENV)/.jobs
+	@exec $(BIN)/python -m tools.pipeline $(@:pipeline-%=%)
 
 install: $(VENV)/.jobs ## Build the virtual environment; other targets do so on first use
 

@@ -48,6 +48,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     plots: list[Plot | Map] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
+    links: dict[str, str] = field(default_factory=dict)  # to pages beside this one, by title
     headline: tuple[str, ...] = ()  # the metrics that the terminal shows
 
     def add_rows(self, tallies: Mapping[str, Tally]) -> None:
@@ -97,7 +98,9 @@ def write_report(folder: Path, report: Report, heading: dict[str, Any]) -> None:
     }
     pages = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     pages.filters["show"] = show
-    page = pages.get_template("report.html.jinja").render(document, plots=report.plots, headline=report.headline)
+    page = pages.get_template("report.html.jinja").render(
+        document, plots=report.plots, links=report.links, headline=report.headline
+    )
     write_text(folder / "report.html", page)
     write_json(folder / "report.json", json_safe(document))
 

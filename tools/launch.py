@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 from shared import console
 from shared.engines.install import has_gpu, install
@@ -51,10 +52,10 @@ def launch(job: str, variables: dict[str, str]) -> None:
     (compose.run if runner == "docker" else kubernetes.submit)(submission)
 
 
-def main() -> int:
+def with_make_variables(action: Callable[[str, dict[str, str]], None]) -> int:
     names = sorted(name for name in os.environ if name.startswith(_GIVEN))
     try:
-        launch(sys.argv[1], {name.removeprefix(_GIVEN): os.environ.pop(name) for name in names})
+        action(sys.argv[1], {name.removeprefix(_GIVEN): os.environ.pop(name) for name in names})
     except JobError as error:
         console.error(str(error))
         return error.exit_code
@@ -62,4 +63,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(with_make_variables(launch))

@@ -1,5 +1,6 @@
 """What a transaction asks of SGLang and of vLLM, by each one's routes."""
 
+import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from shared.errors import InputError, OutsideError
 
 VLLM_ARGUMENTS = ("--worker-extension-cls", "strop_export.VllmWorker", "--enable-prompt-tokens-details")
 VLLM_SWITCH = "VLLM_SERVER_DEV_MODE"
-_RETRIES = 2
+_RETRIES, _FLUSH_TRIES = 2, 20
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,17 @@ class Sglang(Engine):
 
     def pause(self) -> None:
         self.client.post("/pause_generation", {"mode": "retract"}, _RETRIES)
-        # That call returns before the scheduler has stopped. This one queues behind it, and waits.
-        self.client.post("/flush_cache?timeout=30", retries=_RETRIES)
+        # That call returns before the scheduler has stopped, and this one queues behind it. The route's own timeout
+        # is of no use: it waits for the held requests too.
+        for _ in range(_FLUSH_TRIES - 1):
+            try:
+                self.client.post("/flush_cache")
+                return
+            except RequestError as error:
+                if error.status != 400:  # busy
+                    break
+                time.sleep(0.05)
+        self.client.post("/flush_cache", retries=_RETRIES)
 
     def resume(self, version: str) -> None:
         try:

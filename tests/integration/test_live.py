@@ -57,7 +57,8 @@ def attached(place):
 
 def state(place):
     with attached(place) as served:
-        return digest(served.shared.tensors), served.engine.logprobs(ROW)
+        # Scored from its first token, a row takes nothing from the prefix cache, which rounds differently.
+        return digest(served.shared.tensors), served.engine.logprobs(Example.of(ROW.ids[:1], ROW.ids[1:]))
 
 
 def private_bytes():

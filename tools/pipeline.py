@@ -1,0 +1,107 @@
+"""One step of `make pipeline`: a job on the tuned model, or the page that sums them up. Make decides the order."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from shared import console
+from shared.errors import InputError, did_you_mean
+from shared.files import human_bytes
+from shared.flags import parse_settings
+from shared.report import Check, Report, Table, environment, show, write_report
+from shared.settings import flag
+from tools.launch import launch, with_make_variables
+from tools.submission import settings_class
+
+JOBS = ("sft", "qat", "draft", "bench")
+_FOR_ALL = ("DEVICE", "DTYPE", "SEED", "TRUST_REMOTE_CODE", "OVERWRITE", "HF_TOKEN", "STROP_API_KEY")
+_ABOUT_DATA = ("DATA", "EVAL_DATA", "COLUMNS")  # bench needs long text, so it has its own
+
+
+def variables_for(job: str, given: dict[str, str], out: Path) -> dict[str, str]:
+    """QAT_LAYERS=7,8 is qat's LAYERS=7,8."""
+    common = _FOR_ALL + (() if job == "bench" else _ABOUT_DATA)
+    variables = {name: value for name, value in given.items() if name in common}
+    variables["MODEL"] = given.get("MODEL", "") if job == "sft" else str(out / "sft/model")
+    prefix = f"{job.upper()}_"
+    variables |= {name.removeprefix(prefix): value for name, value in given.items() if name.startswith(prefix)}
+    return variables | {"OUT": str(out / job)}
+
+
+def _check(given: dict[str, str], out: Path) -> None:
+    """A mistake in the last job's settings shows before the first job runs."""
+    own = [f"{job}_{name}".upper() for job in JOBS for name in (*settings_class(job).model_fields, "config")]
+    for name in given.keys() - (known := {"MODEL", "OUT", *_FOR_ALL, *_ABOUT_DATA, *own}):
+        raise InputError(f"pipeline has no setting {name}.{did_you_mean(name, known)} See docs/running.md.")
+    for job in JOBS:
+        values = {name: x for name, x in variables_for(job, given, out).items() if x and name not in _FOR_ALL[-2:]}
+        parse_settings(job, settings_class(job), [f"{flag(name.lower())}={value}" for name, value in values.items()])
+
+
+def _figures(out: Path, metrics: dict[str, Any]) -> list[list[Any]]:
+    sft, qat, draft, bench = (metrics[job] for job in JOBS)
+    tuned = sum(path.stat().st_size for path in out.glob("sft/model/*.safetensors"))
+    rows = [
+        ["sft", "held-out loss", sft["eval_loss_before"], sft["eval_loss_after"]],
+        ["qat", "size of the weights", human_bytes(tuned), human_bytes(qat["tensor_bytes"])],
+        ["qat", "KL to the tuned model, untrained and trained", qat.get("kl_before"), qat["kl_after"]],
+        ["draft", "tokens for each pass of the model", 1.0, draft.get("acceptance_length")],
+        [
+            "draft",
+            "decoded tokens a second",
+            draft.get("plain_tokens_per_second"),
+            draft.get("drafter_tokens_per_second"),
+        ],
+    ]
+    timed = [json.loads(line) for line in (out / "bench/results.jsonl").read_text().splitlines()]
+    cells = {each["variant"]: each for each in timed if each["status"] == "ok"}  # the largest of each
+    for name in sorted(cells.keys() - {"stock", "dense"}):
+        cell, quality = cells[name], bench["quality"]
+        for key, label in (("perplexity", "perplexity"), ("pass_key_loss", "pass-key loss")):
+            rows.append(["bench", f"{label}, dense and {name}", quality["dense"][key], quality[name][key]])
+        if "kv_share_vs_dense" in cell:
+            where = f"at {cell['batch_size']} x {cell['prefix_length']} tokens, dense and {name}"
+            size, speed = cell["persistent_kv_bytes"], cell["decode_tokens_per_second"]
+            rows.append(
+                ["bench", f"KV cache {where}", human_bytes(size / cell["kv_share_vs_dense"]), human_bytes(size)]
+            )
+            rows.append(["bench", f"decoded tokens a second {where}", speed / cell["decode_speedup_vs_dense"], speed])
+    return rows
+
+
+def _write_page(out: Path) -> None:
+    reports = {job: json.loads((out / job / "report.json").read_bytes()) for job in JOBS}
+    table = Table(
+        "Before and after",
+        ["job", "figure", "before", "after"],
+        _figures(out, {job: each["metrics"] for job, each in reports.items()}),
+    )
+    checks = [Check(**check | {"name": f"{job}: {check['name']}"}) for job in JOBS for check in reports[job]["checks"]]
+    note = "qat, draft and bench each start from sft's model, so their gains were measured apart and do not add up."
+    report = Report(checks=checks, notes=[note], tables=[table], links={job: f"{job}/report.html" for job in JOBS})
+    write_report(
+        out,
+        report,
+        {"job": "pipeline", "status": "passed" if report.passed else "failed", "environment": environment()},
+    )
+    console.table(table.title, table.columns, [[show(cell) for cell in row] for row in table.rows])
+    console.say(f"pipeline finished: {out / 'report.html'}", "bold")
+
+
+def run_step(step: str, given: dict[str, str]) -> None:
+    out = Path(given.get("OUT") or "runs/pipeline").expanduser()
+    if step == JOBS[0]:
+        _check(given, out)
+        for name in ("report.json", "report.html"):  # they would speak for runs that may now change
+            if (out / step).exists():
+                (out / name).unlink(missing_ok=True)
+    if step in JOBS:
+        os.environ.pop("RUNNER", None)  # the next step reads this one's files
+        launch(step, variables_for(step, given, out))
+    _write_page(out)
+
+
+if __name__ == "__main__":
+    sys.exit(with_make_variables(run_step))
