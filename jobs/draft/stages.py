@@ -1,6 +1,7 @@
 """The regenerate and train stages: what each needs started, and what it leaves in the run folder."""
 
 import gc
+import itertools
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -103,8 +104,10 @@ class Stages:
                     target = Target.load(self.source, settings, self.taps if keeps else (), compute)
                     work = answer_in_process(rows, answers, target, rules, settings, self.cache if keeps else None)
                 stack.callback(work.close)
-                for _ in console.track(range(missing), "Regenerating"):
-                    next(work)
+                # A batch's rows all end at once, so counting single rows would make the time left jump about.
+                size = settings.concurrency
+                for _ in console.track(range(0, missing, size), f"Regenerating, {size} rows at a time"):
+                    list(itertools.islice(work, size))
         path.replace(self.run.folder / ANSWERS)
         return failed
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jobs.live.settings import LiveSettings
 
+WEIGHTS_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}  # widened to fp32 together; on a CPU, what stays in its cache
 _BETAS, _EPSILON = (0.9, 0.999), 1e-6
 _REDRAW_EVERY = 200
 _GROWTH_LIMIT = 1.01
@@ -59,15 +60,22 @@ class Apollo:
     def update(self, name: str, gradient: Tensor) -> Update:
         step = int(self.state["steps"])
         rate = self._lr * math.sqrt(1 - _BETAS[1] ** step) / (1 - _BETAS[0] ** step)
-        gradient = gradient.float()
         if not self._projects(gradient):
-            return Update(self._normalised(name, gradient), gradient.new_full((), rate))
+            direction = self._normalised(name, gradient.float())
+            return Update(direction, direction.new_full((), rate))
         tall = gradient.shape[0] >= gradient.shape[1]
         channels = gradient if tall else gradient.T
-        projected = channels @ self.projection(name, channels.shape[1], gradient.device)
+        projection, parts, squares = self.projection(name, channels.shape[1], gradient.device), [], []
+        pieces = channels.split(max(1, WEIGHTS_AT_ONCE[gradient.device.type] // channels.shape[1]))
+        room = torch.empty_like(pieces[0], dtype=torch.float32)  # fresh memory for each would cost more than the sums
+        for piece in pieces:
+            part = room[: len(piece)].copy_(piece)
+            parts.append(part @ projection)
+            squares.append(part.square_().sum(1))
+        projected = torch.cat(parts)
         across = (0, 1) if self._mini else 1
         scale = self._normalised(name, projected).norm(dim=across) / (projected.norm(dim=across) + 1e-8)
-        norm, previous = (scale * channels.norm(dim=1)).norm(), self.state[f"{name}/norm"]
+        norm, previous = (scale * torch.cat(squares).sqrt()).norm(), self.state[f"{name}/norm"]
         # After a gradient of zero, the limit would hold the tensor still for good.
         shrink = torch.where((previous > 0) & (norm > _GROWTH_LIMIT * previous), _GROWTH_LIMIT * previous / norm, 1)
         previous.copy_(norm * shrink)
