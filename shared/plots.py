@@ -22,7 +22,7 @@ class Plot:
             if points:
                 axes.plot(*zip(*points, strict=True), marker="o" if len(points) <= 70 else "", ms=3.5, label=name)
         axes.set(xlabel=self.x_label, ylabel=self.y_label)
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)

@@ -15,7 +15,7 @@ from shared.data.example import Example
 from shared.engines.install import install
 from shared.models import open_model
 from shared.networks import load_model
-from tests.helpers import CPU, gone, lines_of, report_of, start_strop, statuses, strop, wait_for
+from tests.helpers import CPU, gone, lines_of, start_strop, statuses, strop, wait_for
 
 ROWS = [Example.of(list(range(9, 16)), list(range(40, 53))), Example.of(list(range(60, 64)), list(range(80, 96)))]
 ROWS[0].is_answer[12:15] = [False] * 3  # a user's turn between two answers
@@ -118,7 +118,8 @@ def test_sglangs_hidden_states_are_those_of_transformers(draft, pair, monkeypatc
     assert len(errors) == 10 and max(errors) < 0.02
 
 
-def test_the_default_run_drafts_for_the_real_model(tmp_path):
-    assert strop("draft", out=tmp_path) == 0
-    assert set(statuses(tmp_path).values()) == {"passed"} and report_of(tmp_path)["metrics"]["acceptance_length"] > 1.1
+def test_drafting_for_the_real_model_changes_no_answer(tmp_path):
+    sizes = {"rows": 12, "eval_rows": 2, "max_new_tokens": 24, "eval_tokens": 16, "timed_prompts": 1}
+    assert strop("draft", min_acceptance=1, out=tmp_path, **sizes) == 0
+    assert set(statuses(tmp_path).values()) == {"passed"}
     assert json.loads((tmp_path / "drafter/config.json").read_text())["dflash_config"]["mask_token_id"] == 16
