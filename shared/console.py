@@ -23,6 +23,11 @@ def _printable(message: str) -> str:
     )
 
 
+def silence() -> None:
+    """For the ranks that would repeat what the first one says."""
+    _console.quiet = True
+
+
 def say(message: str, style: str | None = None) -> None:
     stamp = "" if _console.is_terminal else time.strftime("%H:%M:%S ")
     _console.print(stamp + _printable(message), style=style)
@@ -52,7 +57,7 @@ def error(message: str) -> None:
 
 def track(items: Sequence[Item], label: str) -> Iterator[Item]:
     """Iterate with a progress bar, or in a log with a line every half minute."""
-    if _console.is_terminal:
+    if _console.is_terminal and not _console.quiet:
         columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         with Progress(*columns, console=_console, transient=True, refresh_per_second=2) as progress:
             yield from progress.track(items)

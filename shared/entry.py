@@ -1,13 +1,13 @@
 """What every job's `__main__` does: parse the settings, then import and run the job, and map failures to exit codes."""
 
-import errno
 import importlib
 import os
 import sys
 from collections.abc import Sequence
 
 from shared import console, signals
-from shared.errors import EXIT_OUTSIDE, JobError, is_out_of_memory
+from shared.cluster.settings import ClusterSettings, flags_from_torchrun
+from shared.errors import EXIT_CHECK, ending_of
 from shared.flags import parse_settings
 from shared.settings import JobSettings
 
@@ -18,20 +18,29 @@ def run_job(job: str, kind: type[JobSettings], module: str, argv: Sequence[str] 
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         with signals.raising():
-            settings = parse_settings(job, kind, sys.argv[1:] if argv is None else argv)
-            return int(importlib.import_module(module).run(settings))
-    except signals.Interrupted as interruption:
-        console.say("Interrupted. The same command resumes from the last checkpoint.")
-        return interruption.exit_code
-    except JobError as error:
-        (console.error if error.exit_code else console.say)(str(error))
-        return error.exit_code
-    except (OSError, MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            console.error("Out of memory. Use smaller batches or shorter rows; --dry-run estimates the need.")
-        elif isinstance(error, OSError):
-            mend = "Free some disk space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
-            console.error(f"{error}. {mend}, and the same command resumes.")
-        else:
+            return _run(job, kind, module, sys.argv[1:] if argv is None else argv)
+    except (Exception, signals.Interrupted) as error:
+        if not (ending := ending_of(error)):
             raise
-        return EXIT_OUTSIDE
+        (console.error if 0 < ending.exit_code <= EXIT_CHECK else console.say)(ending.message)
+        return ending.exit_code
+
+
+def _run(job: str, kind: type[JobSettings], module: str, argv: Sequence[str]) -> int:
+    if (placement := flags_from_torchrun() if issubclass(kind, ClusterSettings) else []) is None:
+        return 0
+    settings = parse_settings(job, kind, [*argv, *placement])
+    if placement and settings.device == "auto":
+        from shared.engines.install import has_gpu
+
+        # torchrun counts processes, whether or not there are GPUs.
+        settings = settings.model_copy(update={"device": "auto" if has_gpu() else "cpu"})
+
+    def run() -> int:
+        return int(importlib.import_module(module).run(settings))
+
+    if isinstance(settings, ClusterSettings) and settings.nodes > 1 and not settings.dry_run:
+        from shared.cluster.nodes import run_on_node
+
+        return run_on_node(settings, module, run)
+    return run()

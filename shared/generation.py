@@ -1,4 +1,4 @@
-"""Answers to a batch of prompts."""
+"""Answers by stock `generate`, as a model's users get them."""
 
 from typing import Any
 

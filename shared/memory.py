@@ -1,12 +1,14 @@
-"""The memory of a CPU run: how much there is, and steering glibc's allocator. Other C libraries are left alone."""
+"""Memory: how much there is, freeing it, and steering glibc's allocator. Other C libraries are left alone."""
 
 import ctypes
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 _FAST_BINS, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = 1, -1, -3, -4
 
@@ -23,6 +25,12 @@ def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
         used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())["anon"]
         room = min(room, int((cgroup / "memory.max").read_text()) - int(used))
     return room
+
+
+def free_memory() -> None:
+    """Between stages, of which the next needs what the last one held."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def return_freed_memory() -> None:

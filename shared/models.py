@@ -100,6 +100,13 @@ def model_for(settings: JobSettings, check_tokenizer: bool = True, **smoke_sizes
         yield replace(open_model(str(save_tiny_model(Path(folder), **smoke_sizes))), name="smoke", revision="random")
 
 
+def reopen_model(name: str, folder: Path, revision: str | None, trust_remote_code: bool) -> ModelSource:
+    """The very model that another process has opened, which may be on a node with another cache."""
+    if revision and not folder.exists():
+        folder = _download(name, SMALL_FILES + ["*.py"] * trust_remote_code, revision)
+    return replace(open_model(str(folder), trust_remote_code, check_tokenizer=False), name=name, revision=revision)
+
+
 def check_tokenizer_fits(tokenizer: Any, config: Any, name: str) -> None:
     if (top := max(tokenizer.get_vocab().values(), default=0)) >= config.vocab_size:
         raise InputError(

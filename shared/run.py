@@ -25,6 +25,7 @@ class Run:
     hardware: str
     folder: Path
     _started: float = field(default_factory=time.monotonic)
+    logs: bool = True  # of several ranks, only the first does
 
     @property
     def checkpoint(self) -> Path:
@@ -36,6 +37,8 @@ class Run:
         return self.checkpoint / "cache"
 
     def log(self, stage: str, step: int, **values: Any) -> None:
+        if not self.logs:
+            return
         with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(json_safe({"stage": stage, "step": step, **values})) + "\n")
 

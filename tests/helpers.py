@@ -4,13 +4,16 @@ import json
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
+from safetensors.torch import load_file
 
 from jobs.__main__ import main
 from jobs.qat.gguf import container
@@ -109,6 +112,19 @@ def start_strop(job, **settings):
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+def ranks_of(process):
+    """They are the children of its torchrun."""
+    return [rank for torchrun in psutil.Process(process.pid).children() for rank in torchrun.children()]
+
+
+@contextmanager
+def closed_port():
+    """A port on loopback that is ours and answers nothing. Once the block ends, it is free to listen on."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -144,6 +160,26 @@ def report_of(folder):
 
 def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def logged(folder, stage="train"):
+    entries = lines_of(folder / "metrics.jsonl")
+    return [[entry["loss"], entry.get("gradient_norm", 0)] for entry in entries if entry["stage"] == stage]
+
+
+def assert_same_training(first, second):
+    for stage in ("train", "eval"):
+        torch.testing.assert_close(
+            torch.tensor(logged(first, stage)), torch.tensor(logged(second, stage)), rtol=1e-4, atol=0
+        )
+    ours, theirs = (load_file(folder / "model/model.safetensors") for folder in (first, second))
+    # Adam turns rounding noise in a gradient near zero into a whole step, so a few weights may differ.
+    assert all((ours[name] - theirs[name]).abs().mean() < 1e-6 for name in theirs)
+
+
+def saved_step(folder):
+    progress = folder / "checkpoint/progress.json"
+    return json.loads(progress.read_text())["progress"]["step"] if progress.exists() else 0
 
 
 def statuses(folder):

@@ -28,6 +28,8 @@ _INPUTS = (
 
 
 def command(submission: Submission) -> list[str]:
+    if submission.nodes > 1:
+        raise InputError("Compose keeps a job on one machine. For NODES, use RUNNER=k8s, or no RUNNER on each node.")
     files = ["docker-compose.yml", *_OVERRIDES[submission.gpu(list(_OVERRIDES))]]
     flags, mounts = [], {}
     paths = submission.settings.model_dump(include={"out", *_INPUTS}, exclude_unset=True, exclude_none=True)

@@ -1,20 +1,24 @@
 """RUNNER=k8s: one Job from the overlay's manifests, under a name of its own."""
 
+import os
 import secrets
+import shlex
 import subprocess
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from shared import console
 from shared.config_file import locate_config
-from shared.errors import OutsideError
+from shared.errors import InputError, OutsideError
 from shared.settings import flag
 from tools.submission import ROOT, Submission, program
 
 _OVERLAYS = ROOT / "k8s" / "overlays"
-_COMPONENT = "app.kubernetes.io/component"
+_COMPONENT, _QUEUE = "app.kubernetes.io/component", "kueue.x-k8s.io/queue-name"
 
 
 def _kubectl(*arguments: str, manifest: Any = None) -> str:
@@ -27,11 +31,22 @@ def _kubectl(*arguments: str, manifest: Any = None) -> str:
     return process.stdout
 
 
+def _render(overlay: Path, several_nodes: bool) -> list[Any]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name).resolve()
+        parts = {"resources": [overlay], "components": [ROOT / "k8s/nodes"] * several_nodes}
+        relative = {key: [os.path.relpath(path, folder) for path in paths] for key, paths in parts.items()}
+        (folder / "kustomization.yaml").write_text(yaml.safe_dump(relative))
+        return list(yaml.safe_load_all(_kubectl("kustomize", name)))
+
+
 def manifests(submission: Submission, name: str) -> dict[str, Any]:
-    """The volume claim, the Job and its ConfigMap, by kind."""
-    overlay = _OVERLAYS / submission.gpu(sorted(path.name for path in _OVERLAYS.iterdir()))
-    rendered = yaml.safe_load_all(_kubectl("kustomize", str(overlay)))
-    found = {it["kind"]: it for it in rendered if it["metadata"]["labels"][_COMPONENT] in (submission.job, "storage")}
+    """The volume claim, the Job, its ConfigMap, and for several nodes their Service, by kind."""
+    overlay, nodes = _OVERLAYS / submission.gpu(sorted(path.name for path in _OVERLAYS.iterdir())), submission.nodes
+    if submission.values.keys() & {"leader", "node_rank"}:
+        raise InputError("Kubernetes gives each pod its LEADER and NODE_RANK. Leave them out.")
+    wanted = (submission.job, "storage", "nodes")
+    found = {it["kind"]: it for it in _render(overlay, nodes > 1) if it["metadata"]["labels"][_COMPONENT] in wanted}
     job, settings, values = found["Job"], found["ConfigMap"], dict(submission.values)
     pod = job["spec"]["template"]["spec"]
     job["metadata"]["name"] = settings["metadata"]["name"] = name
@@ -41,6 +56,13 @@ def manifests(submission: Submission, name: str) -> dict[str, Any]:
         # Through the parser and back, because a ConfigMap holds only UTF-8.
         settings["data"]["settings.yaml"] = yaml.serialize_all(yaml.compose_all(content), allow_unicode=True)
     container = pod["containers"][0]
+    if nodes > 1:
+        attempts = (job["spec"]["backoffLimit"] + 1) // job["spec"]["completions"]
+        job["spec"] |= {"completions": nodes, "parallelism": nodes, "backoffLimit": attempts * nodes - 1}
+        container["args"] = [each for each in container["args"] if not each.startswith("--nodes=")]
+        values["nodes"] = str(nodes)
+    if "QUEUE" in submission.placement:
+        job["metadata"]["labels"][_QUEUE] = submission.placement["QUEUE"]
     # Kubernetes would expand $(NAME) in an argument; $$ stands for a plain dollar sign.
     container["args"] += [f"{flag(field)}={value.replace('$', '$$')}" for field, value in values.items()]
     limits = container["resources"]["limits"]
@@ -50,14 +72,26 @@ def manifests(submission: Submission, name: str) -> dict[str, Any]:
     return found
 
 
+def _create_if_missing(manifest: Any, where: list[str]) -> Any:
+    options = "--output=yaml", "--filename=-"
+    held = _kubectl(*where, "get", "--ignore-not-found", *options, manifest=manifest)
+    return yaml.safe_load(held or _kubectl(*where, "create", *options, manifest=manifest))
+
+
 def submit(submission: Submission) -> None:
     name = f"strop-{submission.job}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(2)}"
     found = manifests(submission, name)
     where = [f"--namespace={submission.placement['NAMESPACE']}"] if "NAMESPACE" in submission.placement else []
     # A claim that exists may have been sized or classed by hand, so it is left alone.
     claim = found["PersistentVolumeClaim"]
-    if not _kubectl(*where, "get", "--ignore-not-found", "--output=name", "--filename=-", manifest=claim):
-        _kubectl(*where, "create", "--filename=-", manifest=claim)
+    held = _create_if_missing(claim, where)
+    if submission.nodes > 1:
+        if "ReadWriteMany" not in held["spec"]["accessModes"]:
+            raise InputError(
+                f"The nodes share their run folder, and the claim {claim['metadata']['name']} is not ReadWriteMany. "
+                "Replace it with one that is, or submit to another NAMESPACE."
+            )
+        _create_if_missing(found["Service"], where)
     _kubectl(*where, "create", "--filename=-", manifest=found["ConfigMap"])
     try:
         uid = _kubectl(*where, "create", "--filename=-", "--output=jsonpath={.metadata.uid}", manifest=found["Job"])
@@ -68,4 +102,6 @@ def submit(submission: Submission) -> None:
     _kubectl(*where, "patch", "configmap", name, "--patch", yaml.safe_dump({"metadata": {"ownerReferences": [owner]}}))
     out = submission.values.get("out", f"runs/{submission.job}/{name}-{uid}")
     console.say(f"Submitted {name}. It writes to {out} on the claim {claim['metadata']['name']}.")
-    console.say(f"Follow it with: {' '.join(['kubectl', *where])} logs --follow job/{name}")
+    first = f"--selector=job-name={name},batch.kubernetes.io/job-completion-index=0"
+    pods = [first, "--tail=-1"] if submission.nodes > 1 else [f"job/{name}"]
+    console.say(f"Follow it with: {shlex.join(['kubectl', *where, 'logs', '--follow', *pods])}")

@@ -15,7 +15,7 @@ from tools.submission import Submission, settings_class
 
 _GIVEN = "MAKE_GIVEN_"
 # The variables that say where a job runs, by runner.
-_PLACEMENT = {"local": (), "docker": ("GPU", "IMAGE"), "k8s": ("GPU", "IMAGE", "NAMESPACE")}
+_PLACEMENT = {"local": (), "docker": ("GPU", "IMAGE"), "k8s": ("GPU", "IMAGE", "NAMESPACE", "QUEUE")}
 
 
 def launch(job: str, variables: dict[str, str]) -> None:

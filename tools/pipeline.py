@@ -17,12 +17,12 @@ from tools.submission import settings_class
 
 JOBS = ("sft", "qat", "draft", "bench")
 _FOR_ALL = ("DEVICE", "DTYPE", "SEED", "TRUST_REMOTE_CODE", "OVERWRITE", "HF_TOKEN", "STROP_API_KEY")
-_ABOUT_DATA = ("DATA", "EVAL_DATA", "COLUMNS")  # bench needs long text, so it has its own
+_FOR_TRAINING = ("DATA", "EVAL_DATA", "COLUMNS", "GPUS")  # bench needs long text, and measures one GPU
 
 
 def variables_for(job: str, given: dict[str, str], out: Path) -> dict[str, str]:
     """QAT_LAYERS=7,8 is qat's LAYERS=7,8."""
-    common = _FOR_ALL + (() if job == "bench" else _ABOUT_DATA)
+    common = _FOR_ALL + (() if job == "bench" else _FOR_TRAINING)
     variables = {name: value for name, value in given.items() if name in common}
     variables["MODEL"] = given.get("MODEL", "") if job == "sft" else str(out / "sft/model")
     prefix = f"{job.upper()}_"
@@ -33,7 +33,7 @@ def variables_for(job: str, given: dict[str, str], out: Path) -> dict[str, str]:
 def _check(given: dict[str, str], out: Path) -> None:
     """A mistake in the last job's settings shows before the first job runs."""
     own = [f"{job}_{name}".upper() for job in JOBS for name in (*settings_class(job).model_fields, "config")]
-    for name in given.keys() - (known := {"MODEL", "OUT", *_FOR_ALL, *_ABOUT_DATA, *own}):
+    for name in given.keys() - (known := {"MODEL", "OUT", *_FOR_ALL, *_FOR_TRAINING, *own}):
         raise InputError(f"pipeline has no setting {name}.{did_you_mean(name, known)} See docs/running.md.")
     for job in JOBS:
         values = {name: x for name, x in variables_for(job, given, out).items() if x and name not in _FOR_ALL[-2:]}

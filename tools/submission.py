@@ -15,8 +15,12 @@ ROOT = Path(__file__).resolve().parent.parent
 class Submission:
     job: str
     values: dict[str, str]  # the settings as text, by field name
-    placement: dict[str, str]  # GPU, IMAGE and NAMESPACE, where they were given
+    placement: dict[str, str]  # GPU, IMAGE, NAMESPACE and QUEUE, where they were given
     settings: JobSettings  # as parsed, with those of the --config file
+
+    @property
+    def nodes(self) -> int:
+        return 1 if self.settings.dry_run else int(getattr(self.settings, "nodes", 1))
 
     def gpu(self, choices: list[str]) -> str:
         gpu = self.placement.get("GPU", "nvidia").lower()

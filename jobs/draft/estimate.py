@@ -23,10 +23,10 @@ def drafter_parameters(config: Any) -> int:
 def training_bytes(settings: DraftSettings, config: Any, target_parameters: int, compute: Compute) -> int:
     """On each device. `target_parameters` is 0 where the target is not beside the drafter."""
     item, kind = compute.dtype.itemsize, compute.device.type
-    state = 16 * drafter_parameters(config) / (settings.gpus if settings.sharding == "fsdp" else 1)
+    state = 16 * drafter_parameters(config) / settings.shards
     frozen = item * (target_parameters + 2 * config.vocab_size * config.hidden_size)
     row = settings.anchors * settings.block_size
-    queries = max(row, min(settings.batch_tokens or BATCH_TOKENS[kind], row * settings.batch_size // settings.gpus))
+    queries = max(row, min(settings.batch_tokens or BATCH_TOKENS[kind], row * settings.batch_size // settings.ranks))
     layer = item * 4 * config.intermediate_size + 48 * config.hidden_size
     activations = queries * layer * (1 if settings.recompute else config.num_hidden_layers)
     context = 3 * state_bytes(config, queries // row * settings.max_length)

@@ -12,7 +12,7 @@ from jobs.draft.folder import load_drafter, new_config
 from jobs.draft.prompts import HELD_OUT, TRAIN, VALIDATION, Prompts, find_sources, prepare, prepared_earlier
 from jobs.draft.serving import engine_warnings, serving_notes
 from jobs.draft.settings import ANSWERS, DRAFTER, PROMPTS, DraftSettings
-from jobs.draft.stages import Stages, free_memory
+from jobs.draft.stages import Stages
 from shared import console
 from shared.data.encoder import Encoder
 from shared.data.example_file import ExampleFile
@@ -21,13 +21,14 @@ from shared.engines.client import api_key
 from shared.engines.install import require_python
 from shared.errors import InputError
 from shared.files import human_bytes, remove, sha256
+from shared.memory import free_memory
 from shared.models import ModelSource, find_folder, model_for
 from shared.networks import empty_model
 from shared.plots import Plot
 from shared.report import Check, Report
-from shared.run import finish_dry_run, open_run
+from shared.run import Run, finish_dry_run, open_run
 from shared.training.loop import finite_check
-from shared.training.processes import check_gpus
+from shared.training.processes import check_gpus, on_each_rank
 
 _HEADLINE = (
     "acceptance_length",
@@ -44,10 +45,9 @@ _HEADLINE = (
 
 def run(settings: DraftSettings) -> int:
     compute = choose_compute(settings.device, settings.dtype)
-    if not settings.dry_run:
-        check_gpus(settings.gpus, settings.device, compute)
-        if engine := settings.engine_to_start():
-            require_python(engine, compute.device.type == "cuda")
+    check_gpus(settings, compute)
+    if engine := settings.engine_to_start():
+        require_python(engine, compute.device.type == "cuda")
     api_key(settings)
     with model_for(settings, num_hidden_layers=4) as source, tempfile.TemporaryDirectory() as scratch:
         return _draft(settings, source, compute, Path(scratch))
@@ -100,7 +100,9 @@ def _draft(settings: DraftSettings, source: ModelSource, compute: Compute, scrat
                 stages.examples(prompts, answers, part, prompts.tallies["--data"]) for part in (TRAIN, VALIDATION)
             )
             if not candidate.exists():
-                stages.train(rows, validation, compute)
+                with stages.states(rows, validation, compute) as (cached, url):
+                    files = [rows.shared_as(run.cache / TRAIN), validation.shared_as(run.cache / VALIDATION)]
+                    on_each_rank(train_rank, run, source, compute, files, cached, url)
                 free_memory()
             _judge_training(report, stages, validation, compute)
             free_memory()
@@ -121,6 +123,19 @@ def _draft(settings: DraftSettings, source: ModelSource, compute: Compute, scrat
         if report.passed and (given or DRAFTER in outputs):
             report.notes += serving_notes(source, given or run.folder / DRAFTER, config, settings)
         return run.finish(report, outputs, sound=(PROMPTS, ANSWERS))
+
+
+def train_rank(
+    settings: DraftSettings,
+    run: Run,
+    source: ModelSource,
+    compute: Compute,
+    files: list[str],
+    cached: bool,
+    url: str | None,
+) -> None:
+    rows, validation = map(ExampleFile.opened, files)
+    Stages(settings, source, new_config(settings, source), run).train(rows, validation, cached, url, compute)
 
 
 def _check_stages(settings: DraftSettings, prompts: Prompts) -> None:

@@ -8,6 +8,10 @@ from shared.settings import AS_LIST, AS_SORTED_LIST, AnyCase
 from shared.training.settings import TrainingSettings
 
 PROMPTS, ANSWERS, DRAFTER = "prompts.jsonl", "regenerated.jsonl", "drafter"
+UNREACHABLE_STATES = (
+    "The SGLang that draft starts listens on loopback, so other nodes cannot ask it for hidden states. "
+    "Add --cache-states, or start SGLang yourself and name it with --server."
+)
 Stage = Literal["prepare", "regenerate", "train", "evaluate"]
 _EVALUATION = ("stages", "min_acceptance", "eval_tokens", "eval_temperature", "timed_prompts")
 _SERVING = ("server", "api_key_file", "engine_args", "start_minutes", "request_minutes", "concurrency", "retries")
@@ -119,6 +123,10 @@ class DraftSettings(TrainingSettings, EngineSettings):
     def loads_target(self) -> bool:
         return "evaluate" in self.stages or ("train" in self.stages and self.states_from == "transformers")
 
+    @property
+    def needs_cached_states(self) -> bool:
+        return self.nodes > 1 and "train" in self.stages and self.states_from == "sglang" and not self.server
+
     def free_to_change(self, folder: Path) -> tuple[str, ...]:
         """Until training has begun, only what the answers depend on is fixed."""
         begun = any((folder / name).exists() for name in ("checkpoint/progress.json", DRAFTER))
@@ -134,6 +142,8 @@ class DraftSettings(TrainingSettings, EngineSettings):
             raise ValueError("--drafter names a finished drafter. Add --stages evaluate.")
         if self.server and self.engine == "sglang":
             raise ValueError("--server names a running engine, and --engine sglang starts one. Leave out one of them.")
+        if self.needs_cached_states and self.cache_states is False:
+            raise ValueError(UNREACHABLE_STATES)
         return self
 
     def engine_to_start(self) -> str | None:

@@ -1,10 +1,9 @@
 """The regenerate and train stages: what each needs started, and what it leaves in the run folder."""
 
-import gc
 import itertools
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +19,7 @@ from jobs.draft.model import Drafter
 from jobs.draft.prompts import TRAIN, VALIDATION, Prompts
 from jobs.draft.regenerate import answer_in_process, answer_on_server
 from jobs.draft.remote import Remote
-from jobs.draft.settings import ANSWERS, DRAFTER, DraftSettings
+from jobs.draft.settings import ANSWERS, DRAFTER, UNREACHABLE_STATES, DraftSettings
 from jobs.draft.states import StateCache, States, sglang_arguments, sglang_states
 from jobs.draft.target import Target, embedding_and_head
 from jobs.draft.task import BlockLoss, make_task
@@ -33,17 +32,12 @@ from shared.engines.client import connect
 from shared.engines.server import Server, start_engine
 from shared.errors import InputError
 from shared.files import human_bytes
+from shared.memory import free_memory
 from shared.models import ModelSource
 from shared.run import Run
 from shared.training.checkpoints import Progress, best_weights, read_progress
 from shared.training.loop import Trainer, train
-from shared.training.processes import on_each_rank
 from shared.training.ranks import Ranks
-
-
-def free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 @dataclass(frozen=True)
@@ -73,8 +67,10 @@ class Stages:
                 f"The hidden states need {human_bytes(needed)} of disk, and {self.run.folder} has {human_bytes(room)}. "
                 "Add --no-cache-states, or lower --rows."
             )
+        if settings.cache_states is not None:
+            return settings.cache_states
         repeats = settings.total_steps(rows) > settings.steps_per_epoch(rows)
-        return bool(held or repeats) and needed < room / 2 if settings.cache_states is None else settings.cache_states
+        return bool(held or repeats or settings.needs_cached_states) and needed < room / 2
 
     def _start_sglang(self, stack: ExitStack, compute: Compute, *arguments: str) -> Server:
         self.source.weight_files()  # fetches them
@@ -131,12 +127,15 @@ class Stages:
             raise InputError(f"No {part} row has an answer of two tokens or more. Use prompts with longer answers.")
         return found
 
-    def train(self, rows: ExampleFile, validation: ExampleFile, compute: Compute) -> None:
-        """Leaves the best drafter in the checkpoint folder, unless training diverged at once."""
+    @contextmanager
+    def states(self, rows: ExampleFile, validation: ExampleFile, compute: Compute) -> Iterator[tuple[bool, str | None]]:
+        """Make the target's states available. Yields whether they are cached, and the server that computes them."""
         settings, url = self.settings, None
         cached = self._caches(len(rows), int(rows.lengths().sum() + validation.lengths().sum()))
         contexts = (example.ids[:-1] for part in (validation, rows) for example in part)
         with ExitStack() as stack:
+            if not cached and settings.needs_cached_states:
+                raise InputError(UNREACHABLE_STATES)
             if not cached or any(self.cache.get(ids) is None for ids in contexts):
                 if settings.states_from == "sglang":
                     url = settings.server or self._start_sglang(stack, compute, *sglang_arguments(self.taps)).url
@@ -144,7 +143,7 @@ class Stages:
                     self._fill_cache(self._fresh_states(url, compute), rows, validation)
                     stack.close()  # training needs the memory
                     free_memory()
-            on_each_rank(partial(self._train_rank, rows, validation, cached, url), settings.gpus, compute)
+            yield cached, url
 
     def _fresh_states(self, url: str | None, compute: Compute, spread: bool = True) -> States:
         if url:
@@ -159,9 +158,10 @@ class Stages:
                 if self.cache.get(example.ids[:-1]) is None:
                     self.cache.put(example.ids[:-1], fresh(example.ids[:-1]))
 
-    def _train_rank(
+    def train(
         self, rows: ExampleFile, validation: ExampleFile, cached: bool, url: str | None, compute: Compute
     ) -> None:
+        """One rank's part. Leaves the best drafter in the checkpoint folder, unless training diverged at once."""
         settings, ranks = self.settings, Ranks(compute, self.settings.sharding)
         states = self.cache.require if cached else self._fresh_states(url, compute, spread=False)
         drafter = Drafter(self.config)
@@ -169,13 +169,7 @@ class Stages:
         loss = BlockLoss(drafter, embedding_and_head(self.source, compute), settings, compute)
         loss.initialise(rows, states)
         if not (progress := self.progress()).finished:
-            train(
-                Trainer(make_task(loss, states), settings, ranks),
-                rows,
-                validation,
-                progress,
-                self.run,
-            )
+            train(Trainer(make_task(loss, states), settings, ranks), rows, validation, progress, self.run)
         if ranks.index == 0 and progress.best_loss is not None:
             weights = loss.exported(dict(best_weights(self.run.checkpoint, progress, settings.shards)))
             # The engines run a drafter in its target's precision.

@@ -11,6 +11,7 @@ from torch import Tensor
 from jobs.qat.gguf.layout import FINAL_NORM
 from jobs.qat.gguf.rotation import EMBEDDING
 from jobs.qat.network import Network, Weights, build_skeleton
+from shared.decoder import Decoder
 from shared.storage import scratch_tensor
 
 _GPU_SHARE = 0.7  # of the free memory; blocks beyond it are fetched again for every token
@@ -55,6 +56,16 @@ def assembled(network: Network, scratch: Path) -> Iterator[Any]:
         yield model
     finally:
         model.to("meta")
+
+
+@contextmanager
+def decoding(network: Network, scratch: Path) -> Iterator[Decoder]:
+    with assembled(network, scratch) as model, network.compute.autocast():
+        decoder = Decoder(model)
+        try:
+            yield decoder
+        finally:
+            decoder.stock()  # the network shares the config, which names the attention
 
 
 def _load(module: torch.nn.Module, weights: Weights) -> None:

@@ -15,10 +15,17 @@ from shared.storage import scratch_tensor
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """Of several ranks, each holds some of a batch's rows. The counts are those of the whole."""
+
     ids: Tensor  # [rows, length], padded on the right
     real: Tensor  # [rows, length]: False on padding
     scored: Tensor  # the flat positions whose next token belongs to an answer
     tokens: int
+    own: Tensor  # for each scored token of the whole batch, whether it is among these rows
+
+    @property
+    def answer_tokens(self) -> int:
+        return len(self.own)
 
     def at_scored(self, states: Tensor) -> Tensor:
         return states.flatten(0, 1).index_select(0, self.scored.to(states.device))
@@ -42,7 +49,21 @@ def _collate(examples: list[Example]) -> Batch:
     ids = padded(example.ids[:-1] for example in examples)
     real = padded([True] * (len(example.ids) - 1) for example in examples)
     scored = padded(example.is_answer[1:] for example in examples).flatten().nonzero()[:, 0]
-    return Batch(ids, real, scored, int(real.sum()))
+    return Batch(ids, real, scored, int(real.sum()), torch.ones(len(scored), dtype=torch.bool))
+
+
+def own_rows(batches: Sequence[Batch], rank: int, ranks: int) -> list[Batch]:
+    """Rows are dealt in turn across the batches. Where a rank gets none, it has one of padding, to keep in step."""
+    shares, dealt = [], 0
+    for batch in batches:
+        mine, length = (dealt + torch.arange(len(batch.ids))) % ranks == rank, batch.ids.shape[1]
+        dealt += len(mine)
+        marks = torch.zeros(batch.ids.numel(), dtype=torch.bool).index_fill_(0, batch.scored, True).view(-1, length)
+        ids, real = (each[mine] if mine.any() else torch.zeros_like(each[:1, :2]) for each in (batch.ids, batch.real))
+        shares.append(
+            Batch(ids, real, marks[mine].flatten().nonzero()[:, 0], batch.tokens, mine[batch.scored // length])
+        )
+    return shares
 
 
 def first_tokens(batches: Sequence[Batch], tokens: int) -> list[Batch]:

@@ -2,12 +2,15 @@
 
 import math
 
+from jobs.qat import checks, runtime
 from jobs.qat.gguf.layout import Slot
 from jobs.qat.plan import Plan
 from jobs.qat.settings import QatSettings
 from shared.device import LIBRARY_BYTES, Compute
+from shared.files import human_bytes
 from shared.losses import LOGITS_AT_ONCE
 from shared.models import ModelSource
+from shared.report import Report
 
 
 def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Compute) -> dict[str, int]:
@@ -22,7 +25,7 @@ def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Co
     fishers = max(sum(slot.shape[0] ** 2 for slot in matrices(layer)) for layer in plan.layers)
     widest, trained = max(width, config.intermediate_size), block * len(plan.layers)
     file = sum(kind.size(shape) for kind, shape in plan.specs.values())
-    head, tokens = config.vocab_size * width, max(settings.batch_tokens, settings.max_length)
+    head, tokens = config.vocab_size * width, max(settings.batch_tokens // settings.ranks, settings.max_length)
     logits = 16 * min(LOGITS_AT_ONCE[compute.device.type], tokens * config.vocab_size)
     activations = item * tokens * (5 * widest + 12 * width)
 
@@ -47,3 +50,15 @@ def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Co
         ),
         "disk_bytes": int(3 * file + 5 * 4 * settings.block_tokens * width + targets + gradients + decoded),
     }
+
+
+def preview(settings: QatSettings, source: ModelSource, plan: Plan, compute: Compute) -> Report:
+    needs, sizes = estimate(settings, source, plan, compute), checks.size_metrics(plan.specs.values())
+    notes = [
+        f"Would train {len(plan.layers)} layers on up to {settings.block_tokens:,} tokens each, take {settings.steps} "
+        f"end-to-end steps, and write a file of {human_bytes(sizes['tensor_bytes'])}.",
+        f"That needs about {human_bytes(needs['memory_bytes'])} of memory on each device, mapped files aside, and "
+        f"{human_bytes(needs['disk_bytes'])} of disk in the run folder.",
+        runtime.compatibility(plan.specs, plan.metadata),
+    ]
+    return Report({**needs, **sizes}, notes=notes, headline=("bits_per_weight",))

@@ -1,10 +1,13 @@
 """Distil a model into a ternary GGUF file, and check that file as it lies on disk."""
 
-from jobs.qat import checks, runtime
-from jobs.qat.batches import States, first_tokens, make_batches
+from pathlib import Path
+
+from jobs.qat import checks
+from jobs.qat.answers import with_answers
+from jobs.qat.batches import make_batches, own_rows
 from jobs.qat.convert import convert
-from jobs.qat.estimate import estimate
-from jobs.qat.examples import Data, Splits, choose_examples, with_answers
+from jobs.qat.estimate import preview
+from jobs.qat.examples import Data, Splits, choose_examples
 from jobs.qat.gguf import container
 from jobs.qat.plan import Plan, make_plan
 from jobs.qat.results import Judge
@@ -12,17 +15,19 @@ from jobs.qat.settings import OUTPUT, QatSettings
 from jobs.qat.start import write_start
 from jobs.qat.student import Student
 from jobs.qat.teacher import Teacher
-from jobs.qat.training.blocks import train_blocks
+from jobs.qat.training.blocks import train_blocks, train_head
 from jobs.qat.training.end_to_end import train_end_to_end
-from jobs.qat.training.initialise import round_head
 from jobs.qat.training.setup import Training
 from shared import console
+from shared.cluster.collective import rank_count, rank_index
 from shared.data.row import Tally
 from shared.device import Compute, choose_compute
-from shared.files import human_bytes, sha256
+from shared.files import sha256
+from shared.memory import free_memory
 from shared.models import ModelSource, model_for
 from shared.report import Report
 from shared.run import Run, finish_dry_run, open_run
+from shared.training.processes import check_gpus, on_each_rank
 
 _SMOKE_DEPTH = 9  # so that the default layers exist
 
@@ -31,6 +36,7 @@ def run(settings: QatSettings) -> int:
     if settings.convert:
         return convert(settings)
     compute = choose_compute(settings.device, settings.dtype)
+    check_gpus(settings, compute)
     with model_for(settings, num_hidden_layers=_SMOKE_DEPTH) as source:
         return _distil(settings, source, compute)
 
@@ -45,38 +51,50 @@ def _distil(settings: QatSettings, source: ModelSource, compute: Compute) -> int
     if settings.dry_run:
         if source.has_weights_to_check():
             Teacher(source, compute)
-        report = _with_rows(_forecast(settings, source, plan, compute), data.tallies, data.splits)
+        report = _with_rows(preview(settings, source, plan, compute), data.tallies, data.splits)
         return finish_dry_run("qat", settings, data.fingerprint, str(compute), report)
     teacher = Teacher(source, compute)
     inputs = source.fingerprint() | data.fingerprint | ({str(plan.student.path): student_hash} if plan.student else {})
 
     with open_run("qat", settings, inputs, str(compute), [OUTPUT]) as run:
-        splits = with_answers(data.splits, teacher, source.stop_ids, settings, run)
         start, candidate = run.cache / "start.gguf", run.checkpoint / "candidate.gguf"
         if plan.keeps_layout and plan.student:
             start = plan.student.path
         else:
             write_start(plan, Student(plan.student, source.config, compute) if plan.student else teacher, start)
-        student = Student(container.read(start), source.config, compute)
-        _train(settings, plan, teacher, student, splits, run)
+        if settings.ranks > 1:
+            free_memory()
+            on_each_rank(train_rank, run, source, compute, str(start.absolute()), data.splits.shared_in(run.cache))
+        # After several ranks, as after a kill, this finds each stage's result in the checkpoint.
+        splits = with_answers(data.splits, teacher, source.stop_ids, settings, run)
+        student = _train(settings, plan, teacher, start, splits, run)
         student.write(candidate)
         written = checks.check_written(container.read(candidate), student)
         del student  # the judge reads its own from disk
         teacher.release_head()
         report = Judge(settings, source, plan, splits, compute, run).judge(start, candidate, written)
+        if (tokens := _tokens(splits)) < (wanted := settings.training_tokens()):
+            report.notes.append(f"The data has {tokens:,} of the {wanted:,} training tokens asked for.")
         return run.finish(_with_rows(report, data.tallies, splits), {OUTPUT: candidate})
 
 
-def _train(settings: QatSettings, plan: Plan, teacher: Teacher, student: Student, splits: Splits, run: Run) -> None:
-    batches = make_batches(splits.train, settings.batch_tokens, settings.seed)
-    validation = make_batches(splits.validation, settings.batch_tokens)
-    if student.head_slot.name in plan.fresh:
-        # First, because a tied head is also the embedding that every layer builds on.
-        states = States(teacher, first_tokens(batches, settings.sensitivity_tokens), run.cache)
-        student.update({student.head_slot.name: round_head(student, teacher, states.advance_to(teacher.depth))})
+def train_rank(
+    settings: QatSettings, run: Run, source: ModelSource, compute: Compute, start: str, files: list[str]
+) -> None:
+    teacher = Teacher(source, compute)
+    splits = with_answers(Splits.opened(files), teacher, source.stop_ids, settings, run)
+    _train(settings, make_plan(settings, source), teacher, Path(start), splits, run)
+
+
+def _train(settings: QatSettings, plan: Plan, teacher: Teacher, start: Path, splits: Splits, run: Run) -> Student:
+    student = Student(container.read(start), teacher.config, teacher.compute)
+    batches = own_rows(make_batches(splits.train, settings.batch_tokens, settings.seed), rank_index(), rank_count())
+    validation = own_rows(make_batches(splits.validation, settings.batch_tokens), rank_index(), rank_count())
     training = Training(settings, plan, teacher, student, batches, validation, run)
+    train_head(training)
     train_blocks(training)
     train_end_to_end(training)
+    return student
 
 
 def _describe(settings: QatSettings, source: ModelSource, plan: Plan, data: Data, compute: Compute) -> None:
@@ -84,27 +102,21 @@ def _describe(settings: QatSettings, source: ModelSource, plan: Plan, data: Data
         tally.warn(name)
     splits, origin = data.splits, f"{plan.student.path}, taught by {source.name}" if plan.student else source.name
     rotation = f"rotated in blocks of {plan.rotation.block}" if plan.rotation else "not rotated"
-    console.say(f"Layers {settings.layers} of {origin}: {plan.format.name}, {rotation}, on {compute}")
+    console.say(
+        f"Layers {settings.layers} of {origin}: {plan.format.name}, {rotation}, on {settings.ranks} x {compute}"
+    )
     console.say(
         f"Up to {len(splits.train)} training, {len(splits.validation)} validation and {len(splits.held_out)} held-out "
         f"examples from {settings.data or 'the built-in sample'}"
     )
 
 
-def _forecast(settings: QatSettings, source: ModelSource, plan: Plan, compute: Compute) -> Report:
-    needs, sizes = estimate(settings, source, plan, compute), checks.size_metrics(plan.specs.values())
-    notes = [
-        f"Would train {len(plan.layers)} layers on up to {settings.block_tokens:,} tokens each, take {settings.steps} "
-        f"end-to-end steps, and write a file of {human_bytes(sizes['tensor_bytes'])}.",
-        f"That needs about {human_bytes(needs['memory_bytes'])} of memory on the device, mapped files aside, and "
-        f"{human_bytes(needs['disk_bytes'])} of disk in the run folder.",
-        runtime.compatibility(plan.specs, plan.metadata),
-    ]
-    return Report({**needs, **sizes}, notes=notes, headline=("bits_per_weight",))
+def _tokens(splits: Splits) -> int:
+    return sum(len(example.ids) for example in splits.train)
 
 
 def _with_rows(report: Report, tallies: dict[str, Tally], splits: Splits) -> Report:
     report.add_rows(tallies)
     report.metrics["training_examples"] = len(splits.train)
-    report.metrics["training_tokens"] = sum(len(example.ids) for example in splits.train)
+    report.metrics["training_tokens"] = _tokens(splits)
     return report

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jobs.qat import checks, runtime
-from jobs.qat.assembly import assembled
+from jobs.qat.assembly import decoding
 from jobs.qat.batches import make_batches
 from jobs.qat.evaluate import Scores, compare, spaced_layers
 from jobs.qat.examples import Splits
@@ -18,7 +18,6 @@ from jobs.qat.teacher import Teacher
 from shared import console
 from shared.data.example import Example
 from shared.device import Compute
-from shared.generation import generate
 from shared.models import ModelSource
 from shared.plots import Plot
 from shared.report import Check, Report, Table
@@ -145,12 +144,11 @@ class Judge:
             return
         console.say("Writing sample answers")
         result.release_head()
-        columns = [prompts]
+        context = self.source.config.max_position_embeddings
+        columns, rooms = [prompts], [max(1, min(self.settings.sample_tokens, context - len(ids))) for ids in prompts]
         for network in (Teacher(self.source, self.compute), Student(result.file, self.source.config, self.compute)):
-            with assembled(network, self.run.cache) as model:
-                columns.append(
-                    generate(model, self.compute, prompts, self.source.stop_ids, self.settings.sample_tokens)
-                )
+            with decoding(network, self.run.cache) as decoder:
+                columns.append(decoder.answer(prompts, rooms, self.source.stop_ids, temperature=0, seed=0)[0])
             network.release_head()
         spell = str if self.source.tokenizer is None else self.source.tokenizer.decode
         rows = [[spell(ids) for ids in row] for row in zip(*columns, strict=True)]

@@ -3,8 +3,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from shared.cluster.settings import ClusterSettings
 from shared.errors import InputError
-from shared.settings import AnyCase, JobSettings
+from shared.settings import AnyCase
 
 OUTPUT = "model.gguf"
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
@@ -26,10 +27,10 @@ def _one_spelling(value: Any) -> str:
     return text if text == "all" else ",".join(map(str, _numbers(text)))
 
 
-class QatSettings(JobSettings):
+class QatSettings(ClusterSettings):
     """Distil a model into a ternary GGUF file, or refine layers of one."""
 
-    FREE_TO_CHANGE = (*JobSettings.FREE_TO_CHANGE, "recompute", "samples", "sample_tokens", "max_kl")
+    FREE_TO_CHANGE = (*ClusterSettings.FREE_TO_CHANGE, "recompute", "samples", "sample_tokens", "max_kl")
     SMOKE = {
         "layers": "7,8",
         "max_new_tokens": 12,
@@ -72,7 +73,7 @@ class QatSettings(JobSettings):
     distance_layers: int = Field(8, ge=1, le=1000)
     """At how many evenly spaced layers that distance is taken."""
     batch_tokens: int = Field(1024, ge=2)
-    """Tokens in one training step. A longer row is a step by itself."""
+    """Tokens in one training step, over all GPUs, which share its rows. A longer row is a step by itself."""
     sensitivity_tokens: int = Field(4096, ge=1)
     """Tokens that measure which errors matter to the output."""
     block_tokens: int = Field(32768, ge=1)
@@ -119,6 +120,8 @@ class QatSettings(JobSettings):
     def _consistent(self) -> Self:
         if self.convert and not self.student:
             raise ValueError("--convert needs the file to convert. Name it with --student.")
+        if self.convert and self.ranks > 1:
+            raise ValueError("--convert trains nothing, so it runs in one process. Leave out --gpus and --nodes.")
         if self.student and self.rest != "q8_0":
             raise ValueError("--rest is for new files, and a student's other tensors stay as they are. Leave it out.")
         return self

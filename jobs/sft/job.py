@@ -1,12 +1,9 @@
 """Fine-tune a model on its answers, save it, and check the saved folder as a user would load it."""
 
-import gc
 import hashlib
 import tempfile
-from functools import partial
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from jobs.sft.examples import Data, read_data
 from jobs.sft.model import Start, untrained_tokens
@@ -20,11 +17,12 @@ from shared.data.example_file import ExampleFile
 from shared.device import Compute, choose_compute
 from shared.errors import InputError
 from shared.files import sha256
+from shared.memory import free_memory
 from shared.models import ModelSource, model_for
 from shared.networks import load_model
 from shared.report import Report
 from shared.run import Run, finish_dry_run, open_run
-from shared.training.checkpoints import Progress, best_weights, discard_tensors, read_progress
+from shared.training.checkpoints import best_weights, discard_tensors, read_progress
 from shared.training.loop import Trainer, train
 from shared.training.processes import check_gpus, on_each_rank
 from shared.training.ranks import Ranks
@@ -32,8 +30,7 @@ from shared.training.ranks import Ranks
 
 def run(settings: SftSettings) -> int:
     compute = choose_compute(settings.device, settings.dtype)
-    if not settings.dry_run:
-        check_gpus(settings.gpus, settings.device, compute)
+    check_gpus(settings, compute)
     with (
         model_for(settings, check_tokenizer=not settings.tokenizer) as source,
         tempfile.TemporaryDirectory() as scratch,
@@ -58,10 +55,10 @@ def _tune(settings: SftSettings, source: ModelSource, compute: Compute, scratch:
 
     with open_run("sft", settings, source.fingerprint() | inputs, str(compute), [MODEL, ADAPTER]) as run:
         if not (progress := read_progress(run.checkpoint, settings.shards)).finished:
-            work = partial(_train, start, data.train, data.held_out, data.encoder.max_length, progress, run)
-            on_each_rank(work, settings.gpus, compute)
-            gc.collect()  # the optimiser's memory is needed for what follows
-            torch.cuda.empty_cache()
+            files = [data.train.shared_as(run.cache / "train"), data.held_out.shared_as(run.cache / "held-out")]
+            tokens = [start.untrained, start.stop_ids, start.known_stop]
+            on_each_rank(train_rank, run, source, compute, files, tokens, data.encoder.max_length)
+            free_memory()
             progress = read_progress(run.checkpoint, settings.shards)
 
         report, outputs = _with_rows(training_report(progress, run), data), {}
@@ -75,18 +72,22 @@ def _tune(settings: SftSettings, source: ModelSource, compute: Compute, scratch:
         return code
 
 
-def _train(
-    start: Start,
-    rows: ExampleFile,
-    held_out: ExampleFile,
-    max_length: int,
-    progress: Progress,
+def train_rank(
+    settings: SftSettings,
     run: Run,
+    source: ModelSource,
     compute: Compute,
+    files: list[str],
+    tokens: list[Any],
+    max_length: int,
 ) -> None:
-    """Runs on every rank."""
-    task = make_task(start.build()[0], start.settings, max_length, compute)
-    train(Trainer(task, start.settings, Ranks(compute, start.settings.sharding)), rows, held_out, progress, run)
+    source.weight_files()  # fetches them, on a node with a cache of its own
+    task = make_task(Start(settings, source.folder, *tokens).build()[0], settings, max_length, compute)
+    trainer, (rows, held_out) = (
+        Trainer(task, settings, Ranks(compute, settings.sharding)),
+        map(ExampleFile.opened, files),
+    )
+    train(trainer, rows, held_out, read_progress(run.checkpoint, settings.shards), run)
 
 
 def _starting_point(settings: SftSettings, source: ModelSource, data: Data) -> Start:
@@ -114,7 +115,7 @@ def _describe(settings: SftSettings, source: ModelSource, template: str, data: D
         tally.warn(name)
     method = f"LoRA of rank {settings.lora_rank}" if settings.lora_rank else "Full tuning"
     layout = "flat batches" if can_pack(source.config, data.encoder.max_length) else "one row a pass"
-    console.say(f"{method} of {source.name} with the template {template}, in {layout}, on {settings.gpus} x {compute}")
+    console.say(f"{method} of {source.name} with the template {template}, in {layout}, on {settings.ranks} x {compute}")
     console.say(
         f"{len(data.train)} training examples with {data.train.trained_tokens:,} trained tokens, and "
         f"{len(data.held_out)} held out, from {settings.data or 'the built-in sample'}"

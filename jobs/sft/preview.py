@@ -60,7 +60,7 @@ def _memory(settings: SftSettings, data: Data, compute: Compute) -> int:
     # Master weights, gradients and two moments take 16 bytes; autocast keeps a 16-bit copy until the backward pass.
     state = item * weights + 16 * settings.lora_rank * edges if settings.lora_rank else 16 * weights
     copies = 0 if settings.lora_rank or settings.recompute or item == 4 else 2 * weights
-    state = state / settings.gpus if settings.sharding == "fsdp" else state + copies
+    state = state / settings.ranks if settings.sharding == "fsdp" else state + copies
 
     longest, layers = int(data.train.lengths().max()), config.num_hidden_layers
     tokens = max(longest, batch_tokens(settings, compute)) if can_pack(config, data.encoder.max_length) else longest

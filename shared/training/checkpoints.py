@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shared import console
+from shared.cluster.collective import wait_for_all
 from shared.errors import OutsideError
 from shared.files import write_json
 from shared.storage import load_pieces, save_pieces
@@ -94,11 +95,11 @@ class Checkpoints:
     def save(self, progress: Progress) -> None:
         if not progress.finished:
             self._write("state", progress.step, self._state())
-        self.ranks.any(True)  # every shard is on disk before progress.json names it
+        wait_for_all()  # every shard is on disk before progress.json names it
         if self.ranks.index == 0:
             write_json(self.folder / _PROGRESS, {"format": PROGRESS_FORMAT, "progress": asdict(progress)})
             discard_tensors(self.folder, keep=(f"state-{progress.step}-", f"best-{progress.best_step}-"))
-        self.ranks.any(True)
+        wait_for_all()
 
     @torch.no_grad()
     def restore(self, step: int) -> None:

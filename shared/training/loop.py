@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shared import console, signals
+from shared.cluster.collective import any_rank
 from shared.data.example import Example
 from shared.memory import keeping_freed_memory
 from shared.report import Check
@@ -114,7 +115,7 @@ def finite_check(progress: Progress) -> Check:
 
 def train(trainer: Trainer, rows: Sequence[Example], held_out: Sequence[Example], progress: Progress, run: Run) -> None:
     """Go on from `progress` to the end. The checkpoint folder then holds the best weights."""
-    settings, ranks, first = trainer.settings, trainer.ranks, trainer.ranks.index == 0
+    settings, ranks = trainer.settings, trainer.ranks
     checkpoints = Checkpoints(run.checkpoint, ranks, trainer.parameters, trainer.optimizer)
     if progress.step:
         checkpoints.restore(progress.step)
@@ -122,14 +123,14 @@ def train(trainer: Trainer, rows: Sequence[Example], held_out: Sequence[Example]
     steps, unread = range(progress.step + 1, total + 1), {}
     saved_at = clock = time.monotonic()
     with signals.deferred() as received, keeping_freed_memory():
-        for step in console.track(steps, "Training") if first else steps:
+        for step in console.track(steps, "Training"):
             torch.manual_seed((settings.seed * 1_000_003 + step) * ranks.count + ranks.index)  # for dropout
             batch = [trainer.task.draw(rows[index], step) for index in rows_of_step(step, len(rows), settings)]
             unread[step] = trainer.step(batch, settings.lr_at(step, total))
             progress.step, progress.finished = step, step == total
             progress.trained_tokens += sum(row.trained_tokens for row in batch)
 
-            stop, save = ranks.any(bool(received), time.monotonic() - saved_at >= 60 * settings.save_minutes)
+            stop, save = any_rank(bool(received), time.monotonic() - saved_at >= 60 * settings.save_minutes)
             save |= step % (settings.save_every or total) == 0
             evaluate = step % interval == 0 or progress.finished
             if not (stop or save or evaluate or len(unread) >= _READ_EVERY[ranks.compute.device.type]):
@@ -138,16 +139,14 @@ def train(trainer: Trainer, rows: Sequence[Example], held_out: Sequence[Example]
             progress.seconds += time.monotonic() - clock
             for logged, (loss, norm) in zip(unread, figures, strict=True):
                 progress.diverged |= not math.isfinite(loss + norm)
-                if first:
-                    run.log("train", logged, loss=loss, gradient_norm=norm, lr=settings.lr_at(logged, total))
+                run.log("train", logged, loss=loss, gradient_norm=norm, lr=settings.lr_at(logged, total))
             unread.clear()
             progress.finished |= progress.diverged
 
             if evaluate and not progress.diverged:
                 loss = trainer.evaluate(held_out)
-                if first:
-                    run.log("eval", step, loss=loss)
-                    console.say(f"Step {step}/{total}: held-out {trainer.task.describe(loss)}")
+                run.log("eval", step, loss=loss)
+                console.say(f"Step {step}/{total}: held-out {trainer.task.describe(loss)}")
                 if loss < (math.inf if progress.best_loss is None else progress.best_loss):
                     progress.best_step, progress.best_loss, save = step, loss, True
                     checkpoints.save_best(step)

@@ -1,110 +1,52 @@
-"""Running a function once on each GPU, so that the processes end together however one of them ends."""
+"""Running a job's `train_rank` once on each GPU of each node."""
 
-import multiprocessing
-import os
-import tempfile
-import threading
+import secrets
+import shutil
 from collections.abc import Callable
-from dataclasses import replace
-from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import distributed
 
-from shared import signals
+from shared.cluster.nodes import followers
+from shared.cluster.settings import ClusterSettings
+from shared.cluster.supervisor import run_ranks
 from shared.device import Compute
-from shared.errors import InputError, OutsideError
+from shared.errors import InputError
+from shared.models import ModelSource
+from shared.run import Run
 
 
-def check_gpus(count: int, device: str, compute: Compute) -> None:
-    available = torch.cuda.device_count() if compute.device.type == "cuda" else 0
-    if count > max(1, available) and device != "cpu":
+def check_gpus(settings: ClusterSettings, compute: Compute) -> None:
+    """A dry run may plan for another machine."""
+    count, available = settings.gpus, torch.cuda.device_count() if compute.device.type == "cuda" else 0
+    if count > max(1, available) and settings.device != "cpu" and not settings.dry_run:
         raise InputError(
             f"--gpus is {count}, and torch sees {available}. Ask for fewer, or add --device cpu to try CPU processes."
         )
 
 
-def on_each_rank(work: Callable[[Compute], None], count: int, compute: Compute) -> None:
-    """Signals are passed on to the ranks, and the first failure is raised here, with its own exit code."""
-    if count == 1:
-        work(compute)
-        return
-    context, threads = multiprocessing.get_context("spawn"), max(1, torch.get_num_threads() // count)
-    ranks: dict[Any, multiprocessing.process.BaseProcess] = {}
-    with tempfile.TemporaryDirectory() as folder, signals.deferred() as received:
-        try:
-            for rank in range(count):
-                reader, writer = context.Pipe(duplex=False)
-                arguments = (work, rank, count, compute, threads, Path(folder, "rendezvous"), writer)
-                ranks[reader] = context.Process(target=_rank_main, args=arguments)
-                ranks[reader].start()
-                writer.close()
-            running, passed_on = dict(ranks), False
-            while running:
-                if received and not passed_on:
-                    passed_on = True
-                    for process in running.values():
-                        process.terminate()
-                for ended in wait(list(running), timeout=0.2):
-                    if (failure := _failure(ended, running.pop(ended))) is None:
-                        continue
-                    if not received:
-                        raise failure
-                    running.clear()  # either all ranks have saved by now, or they never began a step
-                    break
-        finally:
-            for process in ranks.values():
-                process.kill()
-                process.join()
-
-
-def _failure(reader: Any, process: multiprocessing.process.BaseProcess) -> BaseException | None:
-    try:
-        failure: BaseException | None = reader.recv()
-    except EOFError:
-        process.join()
-        return OutsideError(
-            f"A training process died with the code {process.exitcode}; -9 usually means that it ran out of memory. "
-            "The same command resumes."
-        )
-    return failure
-
-
-def _rank_main(
-    work: Callable[[Compute], None],
-    rank: int,
-    count: int,
-    compute: Compute,
-    threads: int,
-    rendezvous: Path,
-    writer: Connection,
+def on_each_rank(
+    train_rank: Callable[..., None], run: Run, source: ModelSource, compute: Compute, *arguments: Any
 ) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    os.environ.update({name: str(value) for name, value in places.items()}, OMP_NUM_THREADS=str(threads))
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, "lo")
-    torch.set_num_threads(threads)
-    try:
-        with signals.raising():
-            if on_gpu := compute.device.type == "cuda":
-                compute = replace(compute, device=torch.device("cuda", rank))
-                torch.cuda.set_device(rank)
-            backend = "nccl" if on_gpu else "gloo"
-            distributed.init_process_group(backend, rendezvous.as_uri(), rank=rank, world_size=count)
-            work(compute)
-            distributed.destroy_process_group()
-    except BaseException as failure:
-        writer.send(failure)
-        # Leaving now would break the others' connections, and their errors could hide this one.
-        threading.Event().wait()
-    writer.send(None)
+    """Call `train_rank(settings, run, source, compute, *arguments)`, and raise the first failure here.
 
-
-def _exit_with_parent() -> None:
-    """The parent holds the run folder's lock, so no rank may outlive it."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    It must have that name in the job's module. The arguments travel as JSON, and results through the run folder.
+    """
+    settings = run.settings
+    assert isinstance(settings, ClusterSettings)
+    if settings.ranks == 1:
+        return train_rank(settings, run, source, compute, *arguments)
+    # The tiny model lies in this machine's temporary folder.
+    model = shutil.copytree(source.folder, run.cache / "smoke", dirs_exist_ok=True) if settings.smoke else source.folder
+    (marker := run.cache / f"seen-{secrets.token_hex(8)}").touch()
+    order = {
+        "job": run.job,
+        "folder": str(run.folder.absolute()),
+        "marker": str(marker.absolute()),
+        "model": [source.name, str(model.absolute()), source.revision],
+        "device": compute.device.type,
+        "dtype": "bf16" if compute.dtype == torch.bfloat16 else "fp32",
+        "arguments": arguments,
+    }
+    others = followers.get()
+    run_ranks(settings, train_rank.__module__, order, others.gather() if others else [])

@@ -1,5 +1,6 @@
-"""This process among the ranks: spreading a model over them, and what they must agree on."""
+"""This process among the ranks: spreading a model over them through accelerate."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -23,8 +24,6 @@ class Ranks:
         )
         self.index: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
-        # Flags travel over gloo, so that agreeing on them never waits for a GPU.
-        self._host_group = distributed.new_group(backend="gloo") if self.count > 1 else None
 
     def spread(self, module: nn.Module, blocks: Sequence[nn.Module]) -> nn.Module:
         """Move the module to the device with fp32 master weights. Only one block is ever whole in that precision."""
@@ -40,7 +39,8 @@ class Ranks:
                 # Called directly, because accelerate offers FSDP on GPUs alone, and this way CPUs can test it.
                 fully_shard(part, mesh=mesh, mp_policy=policy)
             placed.update(map(id, part.parameters()))
-        prepared: nn.Module = module if mesh else self.accelerator.prepare(module.to(self.compute.device))
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of accelerate's arguments to DDP
+            prepared: nn.Module = module if mesh else self.accelerator.prepare(module.to(self.compute.device))
         return prepared
 
     def accumulating(self, module: nn.Module, last: bool) -> AbstractContextManager[None]:
@@ -53,10 +53,3 @@ class Ranks:
     def total(self, values: Tensor) -> Tensor:
         total: Tensor = self.accelerator.reduce(values, "sum")
         return total
-
-    def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank has it set. All ranks wait here for each other."""
-        votes = torch.tensor(flags, dtype=torch.int32)
-        if self._host_group:
-            distributed.all_reduce(votes, group=self._host_group)
-        return [bool(vote) for vote in votes]

@@ -5,11 +5,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from shared.settings import AnyCase, JobSettings
+from shared.cluster.settings import ClusterSettings
+from shared.settings import AnyCase
 
 
-class TrainingSettings(JobSettings):
-    FREE_TO_CHANGE = (*JobSettings.FREE_TO_CHANGE, "save_minutes", "save_every", "batch_tokens", "recompute")
+class TrainingSettings(ClusterSettings):
+    FREE_TO_CHANGE = (*ClusterSettings.FREE_TO_CHANGE, "save_minutes", "save_every", "batch_tokens", "recompute")
 
     epochs: float = Field(2, gt=0, le=1e6)
     """Passes over the training rows."""
@@ -35,22 +36,18 @@ class TrainingSettings(JobSettings):
     """Minutes between checkpoints."""
     save_every: int | None = Field(None, ge=1)
     """Steps between checkpoints, beside --save-minutes."""
-    gpus: int = Field(1, ge=1, le=64)
-    """GPUs of this machine to train on. With --device cpu, processes."""
     sharding: Annotated[Literal["ddp", "fsdp"], AnyCase] = "ddp"
     """ddp keeps the whole model on each GPU; fsdp splits weights and optimiser state between them."""
 
     @model_validator(mode="after")
     def _enough_gpus(self) -> Self:
-        if self.sharding == "fsdp" and self.gpus == 1:
+        if self.sharding == "fsdp" and self.ranks == 1:
             raise ValueError("--sharding fsdp splits the model between GPUs. Add --gpus 2 or more.")
-        if self.gpus > 1 and ":" in self.device:
-            raise ValueError("--device picks one GPU and --gpus several. Choose them with CUDA_VISIBLE_DEVICES.")
         return self
 
     @property
     def shards(self) -> int:
-        return self.gpus if self.sharding == "fsdp" else 1
+        return self.ranks if self.sharding == "fsdp" else 1
 
     def steps_per_epoch(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)

@@ -96,7 +96,7 @@ class Namespace:
         )
         spec = {
             "capacity": {"storage": "1Ti"},
-            "accessModes": ["ReadWriteOnce"],
+            "accessModes": ["ReadWriteOnce", "ReadWriteMany"],
             "csi": {"driver": "none.example", "volumeHandle": self.name},
             "claimRef": {"namespace": self.name, "name": "strop"},
         }

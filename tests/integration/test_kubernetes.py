@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -33,7 +34,8 @@ def settings_in(namespace, pod, folder):
     """What the job in this pod would parse, once a kubelet had expanded its variables and mounted its ConfigMap."""
     [container] = pod["spec"]["containers"]
     fields = {each["name"]: each["valueFrom"]["fieldRef"] for each in container["env"] if "fieldRef" in str(each)}
-    values = {name: pod["metadata"]["labels"][field["fieldPath"].split("'")[1]] for name, field in fields.items()}
+    marks = pod["metadata"]["labels"] | pod["metadata"].get("annotations", {})
+    values = {name: marks[field["fieldPath"].split("'")[1]] for name, field in fields.items()}
     job, *flags = [
         re.sub(r"\$\$|\$\((\w+)\)", lambda m: values[m[1]] if m[1] else "$", each) for each in container["args"]
     ]
@@ -112,3 +114,39 @@ def test_bad_input_and_failed_checks_are_not_retried(namespace, exit_code):
 def test_the_gpu_limit_follows_the_jobs_gpus(namespace):
     submit(namespace, "CONFIG=fsdp-8b", job="sft")
     assert namespace.placed_pods(1)[0]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "8"
+
+
+@pytest.mark.parametrize("job", ["sft", "draft", "qat"])
+def test_each_node_gets_its_rank_and_the_leaders_name(namespace, tmp_path, job):
+    said = submit(namespace, "NODES=3", "GPUS=2", "QUEUE=research", job=job)
+    pods = sorted(namespace.placed_pods(3), key=lambda pod: pod["spec"]["hostname"])
+    parsed, [service] = [settings_in(namespace, pod, tmp_path) for pod in pods], namespace.items("services")
+    assert [(each.node_rank, each.nodes, each.gpus) for each in parsed] == [(0, 3, 2), (1, 3, 2), (2, 3, 2)]
+    leader = f"{pods[0]['spec']['hostname']}.{service['metadata']['name']}"
+    assert {(each.leader, each.out) for each in parsed} == {(leader, parsed[0].out)}
+    assert (service["spec"]["clusterIP"], pods[0]["spec"]["subdomain"]) == ("None", service["metadata"]["name"])
+    assert service["spec"]["selector"].items() <= pods[0]["metadata"]["labels"].items()
+    assert pods[0]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "2"
+    [submitted] = namespace.items("jobs")
+    assert submitted["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
+    assert submitted["spec"]["backoffLimit"] == 4 * 3 - 1
+    [selector] = re.findall(r"--selector=\S+", said)
+    assert namespace.kubectl("get", "pods", selector, "--output=name").split() == [f"pod/{pods[0]['metadata']['name']}"]
+
+
+def test_a_claim_of_one_node_is_refused_for_several(namespace):
+    submit(namespace)
+    process = make("sft", "RUNNER=k8s", f"NAMESPACE={namespace.name}", "NODES=2", **namespace.environment)
+    assert "not ReadWriteMany" in process.stderr and len(namespace.items("jobs")) == 1
+
+
+def test_plain_kubectl_takes_the_nodes_component(namespace, tmp_path):
+    parts = {"resources": "k8s/overlays/amd", "components": "k8s/nodes"}
+    relative = {key: [os.path.relpath(ROOT / path, tmp_path)] for key, path in parts.items()}
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(relative))
+    selector = "app.kubernetes.io/component in (storage,nodes,draft)"
+    namespace.kubectl("apply", "--warnings-as-errors", "--validate=strict", "-k", tmp_path, "-l", selector)
+    parsed = [settings_in(namespace, pod, tmp_path) for pod in namespace.placed_pods(2)]
+    assert {(each.node_rank, each.nodes, each.leader) for each in parsed} == {
+        (rank, 2, "strop-draft-0.strop-nodes") for rank in range(2)
+    }

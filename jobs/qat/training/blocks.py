@@ -11,24 +11,36 @@ from jobs.qat.batches import Batch, States, first_tokens
 from jobs.qat.gguf import codecs
 from jobs.qat.network import Weights
 from jobs.qat.training.best import Best
-from jobs.qat.training.initialise import initialise_block
+from jobs.qat.training.initialise import initialise_block, round_head
+from jobs.qat.training.objective import mean_over_answers
 from jobs.qat.training.rounding import damped
 from jobs.qat.training.sensitivity import Sensitivity, measure_block, probe_gradients
 from jobs.qat.training.setup import Training
 from jobs.qat.training.trainable import Trainable, schedule
 from shared import console
 from shared.losses import relative_distance
-from shared.storage import load_checkpoint, save_checkpoint
 
 _FISHER_DAMPING = 0.3  # it is measured on few tokens, so no direction is taken to be free
 _NOISE = 0.3  # a gain below this share of the loss, over the root of the validation tokens, may be luck
+
+
+def train_head(training: Training) -> None:
+    """First, because a tied head is also the embedding that every layer builds on."""
+    student, teacher, name = training.student, training.teacher, training.student.head_slot.name
+    if name not in training.plan.fresh:
+        return None
+    if saved := training.saved("head"):
+        return student.update(saved[0])
+    states = States(teacher, first_tokens(training.batches, training.settings.sensitivity_tokens), training.run.cache)
+    student.update(rounded := {name: round_head(student, teacher, states.advance_to(teacher.depth))})
+    training.save("head", rounded)
 
 
 def train_blocks(training: Training) -> None:
     """Train the planned layers in order. Those that have a checkpoint are loaded."""
     student, settings, run = training.student, training.settings, training.run
     layers = list(training.plan.layers)
-    while layers and (saved := load_checkpoint(run.checkpoint / f"layer-{layers[0]}.safetensors")):
+    while layers and (saved := training.saved(f"layer-{layers[0]}")):
         student.update(saved[0])
         layers.pop(0)
     if not layers:
@@ -44,7 +56,7 @@ def train_blocks(training: Training) -> None:
         at_layer = {batch: each[training.plan.layers.index(layer)] for batch, each in gradients.items()}
         best, theirs = _train_block(training, ours, theirs, at_layer)
         run.log("block", layer, **best.history)
-        save_checkpoint(run.checkpoint / f"layer-{layer}.safetensors", best.data)
+        training.save(f"layer-{layer}", best.data)
         console.say(f"Layer {layer}: validation loss " + ", ".join(f"{v:.4g} {k}" for k, v in best.history.items()))
 
 
@@ -64,7 +76,7 @@ def _train_block(
     margin = 0.0
     if training.plan.refines_only:
         judge = partial(training.objective.mean, training.validation, ours)
-        margin = _NOISE / sum(len(batch.scored) for batch in training.validation) ** 0.5
+        margin = _NOISE / sum(batch.answer_tokens for batch in training.validation) ** 0.5
     best = Best({slot.name: student.tensors[slot.name].data for slot in slots}, {"start": judge()}, margin)
 
     start, latents = best.data, {slot.name: codecs.unpack(student.packed(slot.name)).codes for slot in matrices}
@@ -111,5 +123,4 @@ class _BlockLoss:
     @torch.no_grad()
     def mean(self, batches: Sequence[Batch]) -> float:
         weights = self.inputs.network.block(self.inputs.layer)
-        total = torch.stack([self.total(batch, weights) for batch in batches]).sum()
-        return total.item() / sum(len(batch.scored) for batch in batches)
+        return mean_over_answers(lambda batch: self.total(batch, weights), batches)

@@ -1,6 +1,6 @@
 """The last stage: scales and norm gains of all trained layers at once, on the real objective."""
 
-from pathlib import Path
+import signal
 
 import torch
 from torch import Tensor
@@ -11,7 +11,9 @@ from jobs.qat.training.best import Best
 from jobs.qat.training.setup import Training
 from jobs.qat.training.trainable import Trainable, schedule
 from shared import console, signals
-from shared.storage import load_checkpoint, save_checkpoint
+from shared.cluster.collective import add_up, any_rank
+
+_CHECKPOINT = "end-to-end"
 
 
 def train_end_to_end(training: Training) -> None:
@@ -19,8 +21,7 @@ def train_end_to_end(training: Training) -> None:
     student, settings, run, batches = training.student, training.settings, training.run, training.step_batches
     if not batches:
         return
-    path = run.checkpoint / "end-to-end.safetensors"
-    saved = load_checkpoint(path)
+    saved = training.saved(_CHECKPOINT)
     if saved and saved[1]["step"] == len(batches):
         student.update(_section(saved[0], "best"))
         return
@@ -51,18 +52,20 @@ def train_end_to_end(training: Training) -> None:
     with signals.deferred() as received:
         for step in console.track(range(done + 1, len(batches) + 1), "End to end"):
             batch = batches[step - 1]
-            loss = objective.total(batch, states, trainable.overrides) / len(batch.scored)
+            loss = objective.total(batch, states, trainable.overrides) / batch.answer_tokens
             loss.backward()
             trainable.step(optimizer, schedule(step - 1, len(batches)))
             losses[step] = loss.detach()
             if due := step % settings.validate_every == 0 or step == len(batches):
                 best.offer(str(step), validate(step), trainable.packed())
-            if due or received:
+            [stop] = any_rank(bool(received))
+            if due or stop:
+                add_up(*losses.values())
                 for logged in list(losses):
                     run.log("end_to_end", logged, loss=losses.pop(logged).item())
-                _save(path, optimizer, best, step)
-                if received:
-                    break
+                training.save(_CHECKPOINT, _state(optimizer, best), step=step, history=best.history)
+            if stop:
+                raise signals.Interrupted(received[0] if received else signal.SIGTERM)
     student.update(best.data)
 
 
@@ -74,12 +77,12 @@ def _section(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.partition("/")[2]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}/")}
 
 
-def _save(path: Path, optimizer: torch.optim.Optimizer, best: Best, step: int) -> None:
+def _state(optimizer: torch.optim.Optimizer, best: Best) -> dict[str, Tensor]:
     tensors = {f"best/{name}": data for name, data in best.data.items()}
     for index, parameter in enumerate(_parameters(optimizer)):
         tensors[f"value/{index}"] = parameter
         tensors |= {f"{index}/{key}": moment for key, moment in optimizer.state[parameter].items()}
-    save_checkpoint(path, tensors, step=step, history=best.history)
+    return tensors
 
 
 def _restore(optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:

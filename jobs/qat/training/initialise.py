@@ -17,6 +17,7 @@ from jobs.qat.network import MIXER_NORM, MLP_NORM, Network
 from jobs.qat.student import Student
 from jobs.qat.training.descent import descend
 from jobs.qat.training.rounding import damped, ridge, round_with_feedback
+from shared.cluster.collective import add_up, broadcast, rank_count, rank_index
 
 _RIDGE = 0.05  # pulls the solution towards known weights where the tokens say little; more so when they are few
 _INPUT_DAMPING = 0.1
@@ -69,7 +70,8 @@ def initialise_block(
         moments, cross = _moments(samples)
         pull = max(_RIDGE, len(moments) / sum(batch.tokens for batch in batches))
         factor = torch.linalg.cholesky(damped(moments, pull))
-        for slot in slots:
+        made = {}
+        for slot in slots[rank_index() :: rank_count()]:
             original = teacher.weight(teacher.slots[slot.name])
             prior = student.weight(slot) if keep_codes else original
             wanted = (cross if given_outputs else original @ cross) + ridge(moments, pull) * prior
@@ -77,7 +79,11 @@ def initialise_block(
             fisher = damped(fishers[slot.name], 0.01)
             fisher.diagonal().mul_(1 + _OUTPUT_DAMPING)
             inputs = damped(moments, _INPUT_DAMPING)
-            latents[slot.name], data = _round(student, slot, solved, inputs, fisher, keep_codes)
+            made[slot.name] = _round(student, slot, solved, inputs, fisher, keep_codes)
+        # One rank rounds each matrix: a difference in the last bit would give the others other codes.
+        for number, slot in enumerate(slots):
+            latents[slot.name], data = made.get(slot.name) or _room_for(student, slot)
+            broadcast(number % rank_count(), latents[slot.name], data)
             student.update({slot.name: data})
 
     fit(stages[0], readers(MIXER_NORM, ours, theirs), given_outputs=False)
@@ -97,6 +103,7 @@ def _moments(samples: Samples) -> tuple[Tensor, Tensor]:
         totals = totals or [x.new_zeros(each.shape[1], x.shape[1]) for each in (x, y)]
         totals[0].addmm_(x.T, weighted)
         totals[1].addmm_(y.T, weighted)
+    add_up(*totals)
     return totals[0], totals[1]
 
 
@@ -109,7 +116,14 @@ def _round(
         outputs = outputs[slot.rows][:, slot.rows]
     start = codecs.unpack(packed) if keep_codes else round_with_feedback(weight, inputs, outputs, packed.type.group)
     latents = descend(start, weight, inputs, outputs)
-    return latents, codecs.pack(Ternary(latents.round(), start.scales), packed.type).data
+    return latents.contiguous(), codecs.pack(Ternary(latents.round(), start.scales), packed.type).data
+
+
+def _room_for(student: Student, slot: Slot) -> tuple[Tensor, Tensor]:
+    """For what `_round` returns on another rank."""
+    packed = student.packed(slot.name)
+    latents = torch.empty(packed.shape, device=packed.data.device).unflatten(1, (-1, packed.type.group))
+    return latents, torch.empty_like(packed.data)
 
 
 def _in_file_basis(slot: Slot, moments: Tensor) -> Tensor:
@@ -124,10 +138,12 @@ def round_head(student: Student, teacher: Network, final_states: States) -> Tens
     for batch in final_states.batches:
         x = teacher.normed(batch.at_scored(final_states[batch]))
         moments.addmm_(x.T, x)
+    add_up(moments)
     moments, kind = _in_file_basis(slot, damped(moments, _TABLE_DAMPING)), student.tensors[slot.name].type
     parts = []
     for rows in torch.arange(slot.shape[0]).split(1024):
         weight = slot.to_file(teacher.table_rows(teacher.head_slot, rows))
         rounded = round_with_feedback(weight, moments, torch.eye(len(rows), device=device), kind.group)
         parts.append(codecs.pack(rounded, kind).data)
-    return torch.cat(parts)
+    broadcast(0, data := torch.cat(parts))
+    return data

@@ -1,6 +1,6 @@
 """The whole model's objective: KL to the teacher plus alpha times the hidden-state distance."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from jobs.qat.batches import Batch, States
 from jobs.qat.network import Network, Overrides
 from shared import console
+from shared.cluster.collective import add_up
 from shared.losses import kl_divergence, relative_distance
 from shared.storage import scratch_tensor
 
@@ -18,7 +19,7 @@ def teacher_targets(teacher: Network, batches: Sequence[Batch], taps: list[int],
     """The teacher's states at the tapped layers, before the final norm: [tap, scored token, width] by batch."""
     sizes, width = [len(taps) * len(batch.scored) for batch in batches], teacher.config.hidden_size
     parts = scratch_tensor(scratch, (sum(sizes), width), teacher.compute.dtype).split(sizes)
-    targets = [part.view(len(taps), -1, width) for part in parts]
+    targets = [part.view(len(taps), len(batch.scored), width) for batch, part in zip(batches, parts, strict=True)]
     states = States(teacher, batches, scratch)
     for layer in console.track(range(teacher.depth), "Caching the teacher's targets"):
         states.advance_to(layer + 1)
@@ -26,6 +27,12 @@ def teacher_targets(teacher: Network, batches: Sequence[Batch], taps: list[int],
             for batch, target in zip(batches, targets, strict=True):
                 target[taps.index(layer)] = batch.at_scored(states[batch])
     return targets
+
+
+def mean_over_answers(total: Callable[[Batch], Tensor], batches: Sequence[Batch]) -> float:
+    """The same on every rank, so that all keep the same states."""
+    add_up(summed := torch.stack([total(batch) for batch in batches]).sum())
+    return summed.item() / sum(batch.answer_tokens for batch in batches)
 
 
 @dataclass(frozen=True)
@@ -50,5 +57,4 @@ class Objective:
 
     @torch.no_grad()
     def mean(self, batches: Sequence[Batch], states: States, overrides: Overrides | None = None) -> float:
-        total = torch.stack([self.total(batch, states, overrides) for batch in batches]).sum()
-        return total.item() / sum(len(batch.scored) for batch in batches)
+        return mean_over_answers(lambda batch: self.total(batch, states, overrides), batches)

@@ -16,6 +16,7 @@ from jobs.qat.batches import Batch, States
 from jobs.qat.gguf.layout import Slot
 from jobs.qat.network import Network
 from shared import console
+from shared.cluster.collective import add_up
 from shared.losses import logit_chunks
 from shared.storage import scratch_tensor
 
@@ -32,18 +33,21 @@ def probe_gradients(
         first = states[batch].clone().requires_grad_()
         outputs = {layers[0]: first} | teacher.run_from(layers[0] + 1, first, {*layers, last})
         normed = teacher.normed(batch.at_scored(outputs[last]))
-        probe = _softmax_probe(normed.detach(), teacher.head, generator)
+        probe = _softmax_probe(normed.detach(), teacher.head, batch.own, generator)
         gradients = torch.autograd.grad(normed, [outputs[layer] for layer in layers], probe)
         place.copy_(torch.stack(gradients).view_as(place))
     return [place.unflatten(0, (len(layers), -1)) for place in kept]
 
 
-def _softmax_probe(normed: Tensor, head: Tensor, generator: torch.Generator) -> Tensor:
+def _softmax_probe(normed: Tensor, head: Tensor, own: Tensor, generator: torch.Generator) -> Tensor:
     """A random gradient whose covariance is the Fisher matrix of the softmax, diag(p) - p p^T."""
-    probe = torch.empty_like(normed)
-    for part in logit_chunks(len(normed), head):
+    probe, part = torch.empty_like(normed), slice(0, 0)
+    for mine in (own[chunk] for chunk in logit_chunks(len(own), head)):
+        part = slice(part.stop, part.stop + int(mine.sum()))
         p = (normed[part].to(head.dtype) @ head.T).softmax(-1, dtype=torch.float32)
-        noise = torch.randn(p.shape, generator=generator, device=p.device).mul_(p.sqrt())
+        # Drawn for the whole batch, so that a token gets the same noise however many ranks there are.
+        noise = torch.randn(len(mine), len(head), generator=generator, device=p.device)
+        noise = (noise if mine.all() else noise[mine.nonzero()[:, 0].to(p.device)]).mul_(p.sqrt())
         probe[part] = noise.sub_(p.mul_(noise.sum(-1, keepdim=True))).to(head.dtype) @ head
     return probe
 
@@ -82,7 +86,8 @@ def measure_block(theirs: States, gradients: dict[Batch, Tensor], slots: Sequenc
                 for moments, part in zip(matrices.values(), inner, strict=True):
                     _add_moments(moments, part.float())
 
-    scored = sum(len(batch.scored) for batch in gradients)
+    add_up(fisher, scored_energy, *matrices.values())
+    scored = sum(batch.answer_tokens for batch in gradients)
     prompt = max(1, sum(batch.tokens for batch in gradients) - scored)
     total, scored_mean = fisher.trace().clamp_min(1e-30), scored_energy.clamp_min(1e-30) / scored
     prompt_weight = ((total - scored_energy) / prompt / scored_mean).clamp(0.1, 1)

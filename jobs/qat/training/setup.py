@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from jobs.qat.plan import Plan
 from jobs.qat.settings import QatSettings
 from jobs.qat.student import Student
 from jobs.qat.training.objective import Objective, teacher_targets
+from shared.cluster.collective import rank_count, rank_index, wait_for_all
 from shared.run import Run
 from shared.storage import load_checkpoint, save_checkpoint
 
@@ -45,9 +47,19 @@ class Training:
         targets = self.cached("targets", batches, partial(teacher_targets, self.teacher, batches, taps, self.run.cache))
         return Objective(self.teacher, self.student, targets, taps, settings.alpha, settings.recompute)
 
+    def saved(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        return load_checkpoint(self.run.checkpoint / f"{name}.safetensors")
+
+    def save(self, name: str, tensors: dict[str, Tensor], **notes: Any) -> None:
+        """All ranks hold the same state, and none goes on or ends before it is on disk."""
+        if rank_index() == 0:
+            save_checkpoint(self.run.checkpoint / f"{name}.safetensors", tensors, **notes)
+        wait_for_all()
+
     def cached(self, name: str, batches: Sequence[Batch], compute: Callable[[], list[Tensor]]) -> dict[Batch, Tensor]:
         """A tensor for each batch, mapped from a file that a resumed run finds again."""
-        path = self.run.cache / f"{name}.safetensors"
+        part = f"-{rank_index()}-of-{rank_count()}" if rank_count() > 1 else ""
+        path = self.run.cache / f"{name}{part}.safetensors"
         if not (saved := load_checkpoint(path)):
             save_checkpoint(path, {str(index): tensor for index, tensor in enumerate(compute())})
             saved = load_checkpoint(path)

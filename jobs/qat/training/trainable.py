@@ -9,6 +9,7 @@ from jobs.qat.gguf import codecs
 from jobs.qat.gguf.codecs import Ternary
 from jobs.qat.gguf.layout import Slot
 from jobs.qat.student import Student
+from shared.cluster.collective import add_up
 
 _LATENT_LIMIT = 1.5  # keeps a latent within one code's width of a threshold, so that it can always come back
 
@@ -66,7 +67,8 @@ class Trainable:
         return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
 
     def step(self, optimizer: torch.optim.Optimizer, rate: float) -> None:
-        """Apply the gradients at this share of the peak learning rates."""
+        """Apply the gradients of all ranks at this share of the peak learning rates."""
+        add_up(*(each.grad for each in (*self.factors.values(), *self.latents.values()) if each.grad is not None))
         for group in optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate
         optimizer.step()

@@ -1,32 +1,24 @@
 """The shared loop, through sft."""
 
-import json
 import os
 import signal
 
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from shared.training.loop import Trainer, rows_of_step
 from shared.training.settings import TrainingSettings
-from tests.helpers import lines_of, report_of, signal_at, start_strop, wait_for
-
-
-def logged(folder, stage="train"):
-    entries = lines_of(folder / "metrics.jsonl")
-    return [[entry["loss"], entry.get("gradient_norm", 0)] for entry in entries if entry["stage"] == stage]
-
-
-def assert_same_training(first, second):
-    for stage in ("train", "eval"):
-        torch.testing.assert_close(
-            torch.tensor(logged(first, stage)), torch.tensor(logged(second, stage)), rtol=1e-4, atol=0
-        )
-    ours, theirs = (load_file(folder / "model/model.safetensors") for folder in (first, second))
-    # Adam turns rounding noise in a gradient near zero into a whole step, so a few weights may differ.
-    assert all((ours[name] - theirs[name]).abs().mean() < 1e-6 for name in theirs)
+from tests.helpers import (
+    assert_same_training,
+    logged,
+    ranks_of,
+    report_of,
+    saved_step,
+    signal_at,
+    start_strop,
+    wait_for,
+)
 
 
 def test_each_epoch_sees_every_row_once_in_an_order_of_its_own():
@@ -84,19 +76,15 @@ def test_sharded_ranks_end_together_however_they_are_stopped_and_resume(sft, sft
     settings = {"model": tiny_model("tied"), "max_steps": 24, "save_minutes": 0, "lr": 1e-4, "eval_every": 5}
     folder, sharded = tmp_path / "run", {"gpus": 2, "sharding": "fsdp"}
 
-    def step():
-        progress = folder / "checkpoint/progress.json"
-        return json.loads(progress.read_text())["progress"]["step"] if progress.exists() else 0
-
     for victim, number, code in [
-        ("job", signal.SIGTERM, 143),
         ("rank", signal.SIGKILL, 1),
         ("job", signal.SIGKILL, -9),
     ]:
-        process, before = start_strop("sft", **sft_settings | settings | sharded, out=folder), step()
-        wait_for(lambda: step() > before + 1)  # noqa: B023
-        ranks = [child for child in psutil.Process(process.pid).children() if "spawn_main" in str(child.cmdline())]
-        assert {connection.laddr.ip for rank in ranks for connection in rank.net_connections()} == {"127.0.0.1"}
+        process, before = start_strop("sft", **sft_settings | settings | sharded, out=folder), saved_step(folder)
+        wait_for(lambda: saved_step(folder) > before + 1)  # noqa: B023
+        family, ranks = psutil.Process(process.pid).children(recursive=True), ranks_of(process)
+        addresses = {connection.laddr.ip for each in family for connection in each.net_connections()}
+        assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
         os.kill(process.pid if victim == "job" else ranks[1].pid, number)
         output = process.communicate(timeout=60)[0]  # which waits for the ranks too: they hold the same pipe
         assert process.returncode == code and "Traceback" not in output, output

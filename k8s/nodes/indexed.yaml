@@ -1,0 +1,10 @@
+# For another number of nodes, change the first three values and --nodes.
+- {op: add, path: /spec/completions, value: 2}
+- {op: add, path: /spec/parallelism, value: 2}
+# All pods end together, so four attempts are four failed pods a node.
+- {op: replace, path: /spec/backoffLimit, value: 7}
+- {op: add, path: /spec/completionMode, value: Indexed}
+- {op: add, path: /spec/template/spec/subdomain, value: strop-nodes}
+- {op: add, path: /spec/template/spec/containers/0/args/-, value: --nodes=2}
+- {op: add, path: /spec/template/spec/containers/0/args/-, value: "--node-rank=$(JOB_COMPLETION_INDEX)"}
+- {op: add, path: /spec/template/spec/containers/0/args/-, value: "--leader=$(JOB_NAME)-0.strop-nodes"}
