@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import itertools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -17,13 +18,7 @@ TOO_LONG = f"a row is longer than {MAX_ROW_CHARACTERS:,} characters"
 
 def open_text(path: Path, compressed: bool) -> TextIO:
     binary: Any = gzip.open(path) if compressed else path.open("rb")  # noqa: SIM115 (the wrapper closes it)
-    head = binary.peek(4)[:4]
-    if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        encoding = "utf-32"
-    elif head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(head.find(0), "utf-8-sig")
+    encoding = json.detect_encoding(binary.peek(4)[:4])  # by the byte-order mark, or by where the zero bytes fall
     return io.TextIOWrapper(binary, encoding, errors="strop-mark")
 
 

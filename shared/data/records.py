@@ -6,7 +6,7 @@ import itertools
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from shared.data.decoding import MAX_ROW_CHARACTERS, open_text, read_lines
 from shared.data.json_stream import JsonStream
@@ -39,9 +39,9 @@ def read_records(path: Path, columns: dict[str, str]) -> Iterator[Record]:
             if suffix_of(path) in (".csv", ".tsv"):
                 yield from _table(path, text, columns)
             elif suffix_of(path) in (".txt", ".md"):
-                yield from _passages(path, text, one_a_line="line" in columns.values())
+                yield from _passages(path, text, one_a_line="line" in map(normal_key, columns.values()))
             else:
-                yield from JsonStream(path, text).records()
+                yield from JsonStream(path, text, columns).records()
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is a damaged gzip file: {error}. Download or copy it again.") from error
     except PermissionError as error:
@@ -72,16 +72,21 @@ def _table(path: Path, text: TextIO, columns: dict[str, str]) -> Iterator[Record
     reader = csv.reader(
         itertools.chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
-    start = skipped + 1
+    start, not_rows = skipped + 1, (_bare(header), ["```"])
     try:
         for cells in reader:
             where, start = f"{path}, line {start}", skipped + reader.line_num + 1
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise InputError(f"{where} has more cells than the header. Put quotes around text with {delimiter!r}.")
-            if any(cell.strip() for cell in cells) and cells not in (header, ["```"]):
+            if any(cell.strip() for cell in cells) and _bare(cells) not in not_rows:
                 yield Record(where, dict(zip(header, cells, strict=False)))
     except csv.Error as error:
         raise InputError(f'{path}, line {start}: {error}. Close each quote, and write one inside as "".') from error
+
+
+def _bare(cells: list[str]) -> list[str]:
+    """Files that were joined repeat their header, and a byte-order mark before it keeps its quotes from counting."""
+    return [cell.strip(' \ufeff"') for cell in cells]
 
 
 def _find_header(path: Path, top: list[str], columns: dict[str, str]) -> tuple[int, str, list[str]]:
@@ -91,6 +96,8 @@ def _find_header(path: Path, top: list[str], columns: dict[str, str]) -> tuple[i
         splits = [(mark, next(csv.reader([line], delimiter=mark), [])) for mark in marks]
         if known := [(mark, cells) for mark, cells in splits if has_known_fields(cells, columns)]:
             delimiter, header = max(known, key=lambda split: len(split[1]))
+            if _is_data_row(top, number - 1, delimiter, columns):
+                continue
             names = [normal_key(cell) for cell in header if cell.strip()]
             if len(set(names)) < len(names):
                 raise InputError(f"{path}, line {number}: two columns have the same name. Rename one.")
@@ -101,6 +108,16 @@ def _find_header(path: Path, top: list[str], columns: dict[str, str]) -> tuple[i
     )
 
 
+def _is_data_row(top: list[str], index: int, delimiter: str, columns: dict[str, str]) -> bool:
+    """Under a header of unknown names, a column of kinds may hold a known one, such as `question`, row after row."""
+    rows = [next(csv.reader([line], delimiter=delimiter), []) for line in top]
+    row, width = rows[index], len(rows[index])
+    known = [place for place, cell in enumerate(row) if has_known_fields([cell], columns)]
+    others = [other for other in rows if len(other) == width and other != row]
+    under_header = any(len(above) == width and all(map(str.strip, above)) for above in rows[:index])
+    return under_header and all(any(other[place] == row[place] for other in others) for place in known)
+
+
 def _parquet(path: Path) -> Iterator[Record]:
     import pyarrow
     import pyarrow.parquet
@@ -108,6 +125,17 @@ def _parquet(path: Path) -> Iterator[Record]:
     try:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Record(f"{path}, row {number}", row)
-    except (pyarrow.ArrowException, OSError) as error:
+            yield Record(f"{path}, row {number}", {key: _as_written(item) for key, item in row.items()})
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError, LookupError) as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}. Download or copy it again.") from error
+
+
+def _as_written(value: Any) -> Any:
+    """Arrow gives each object of a column the keys of all the others, as nulls, and gives a map as pairs."""
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items() if item is not None}
+    if not isinstance(value, list) or not value or isinstance(value[0], int):
+        return value
+    if isinstance(value[0], tuple):
+        return {str(key): _as_written(item) for key, item in value}
+    return [_as_written(item) for item in value]

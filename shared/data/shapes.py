@@ -5,7 +5,7 @@ from typing import Any
 
 from shared.data.messages import read_messages
 from shared.data.row import Message, Record, Row, UnusableRowError
-from shared.data.values import as_structure, as_text, check_nesting, normal_key, present_fields
+from shared.data.values import as_structure, as_text, check_nesting, is_blank, normal_key, present_fields
 
 # For each role, the keys that can fill it, best first.
 _KEYS = {
@@ -39,12 +39,12 @@ def to_rows(record: Record, columns: dict[str, str]) -> Iterator[Row]:
         raise UnusableRowError("it is not an object")
     if not has_known_fields(value, columns):
         raise UnknownShapeError("it has no known columns")
-    fields = present_fields(value)
+    fields, keys = present_fields(value), {normal_key(key) for key in value}
     # Self-Instruct keeps input and output one level down.
     instances = fields.get("instances")
     for instance in instances if isinstance(instances, list) else [{}]:
         extra = present_fields(instance) if isinstance(instance, dict) else {}
-        yield _row(record, fields | extra, {normal_key(key) for key in value}, columns)
+        yield _row(record, fields | extra, keys, columns)
 
 
 def _assign_roles(fields: dict[str, Any], keys: set[str], columns: dict[str, str]) -> dict[str, Any]:
@@ -67,18 +67,18 @@ def _row(record: Record, fields: dict[str, Any], keys: set[str], columns: dict[s
     if "messages" in roles:
         turns = as_structure(roles["messages"], "messages")
     elif isinstance(prompt, list) and not isinstance(prompt[0], str | dict):
-        return Row(where, prompt_ids=_token_ids(prompt), answer_ids=_token_ids(answer or []))
+        return Row(where, prompt_ids=_token_ids(prompt), answer_ids=_token_ids([] if answer is None else answer))
     elif prompt is not None:
         # Beside a completion, assistant turns within the prompt are only its context.
         asked = [
             turn | {"weight": 0} if answer is not None and isinstance(prompt, list) else turn
             for turn in _turns(prompt, "user")
         ]
-        turns = [*_history(fields), *asked, *_turns(answer, "assistant")]
         if "input" in roles and not isinstance(prompt, list):
-            turns[-2 if answer is not None else -1]["input"] = roles["input"]
-    elif "text" in roles:
-        return Row(where, text=as_text(roles["text"]), passage=record.passage)
+            asked[0]["input"] = roles["input"]
+        turns = [*_history(fields), *asked, *_turns(answer, "assistant")]
+    elif not is_blank(text := as_text(roles.get("text"))):
+        return Row(where, text=text, passage=record.passage)
     else:
         raise UnusableRowError("its prompt or text is empty")
     messages = read_messages(turns)
@@ -88,7 +88,7 @@ def _row(record: Record, fields: dict[str, Any], keys: set[str], columns: dict[s
 
 
 def _turns(value: Any, role: str) -> list[Message]:
-    if value is None:
+    if value is None or value == []:
         return []
     if isinstance(value, list) and (role == "user" or isinstance(value[0], dict)):
         return [turn if isinstance(turn, dict) else {"role": role, "content": turn} for turn in value]

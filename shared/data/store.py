@@ -6,9 +6,11 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
+from shared import console
 from shared.data.row import Row, Tally, UnusableRowError
 from shared.data.shapes import UnknownShapeError, to_rows
 from shared.data.sources import Source
+from shared.data.values import normal_key
 from shared.errors import InputError, OutsideError
 
 _UNKNOWN_ROWS_TO_REFUSE = 100
@@ -16,8 +18,11 @@ _UNKNOWN_ROWS_TO_REFUSE = 100
 
 def read_rows(source: Source, columns: dict[str, str], tally: Tally) -> Iterator[Row]:
     """The usable rows in file order. `tally` counts all of them, and those dropped."""
-    usable, unknown, first_unknown = 0, 0, None
+    usable, unknown, first_unknown, unseen = 0, 0, None, dict(columns)
     for record in source.records(columns):
+        if unseen:
+            names = set(map(normal_key, _keys(record.value)))
+            unseen = {role: name for role, name in unseen.items() if normal_key(name) not in names}
         try:
             rows = list(to_rows(record, columns))
         except UnusableRowError as error:
@@ -28,15 +33,41 @@ def read_rows(source: Source, columns: dict[str, str], tally: Tally) -> Iterator
                 if unknown >= _UNKNOWN_ROWS_TO_REFUSE:
                     break
             continue
-        usable, tally.rows = usable + len(rows), tally.rows + len(rows)
-        yield from rows
+        tally.rows += len(rows)
+        for row in rows:
+            if _is_unicode(row):
+                usable += 1
+                yield row
+            else:
+                tally.drop("it holds half of a Unicode character", row.where)
     if first_unknown and not usable:
+        if not isinstance(first_unknown.value, dict):
+            raise InputError(f"{first_unknown.where} has no columns for --columns to name. Leave out --columns.")
         raise InputError(
             f"{first_unknown.where}: its keys {list(first_unknown.value)!s:.200} are not a known shape. "
             "Map them with --columns, such as prompt=NAME,answer=NAME or text=NAME."
         )
     if not usable:
         raise InputError(f"{source.name} has no usable rows. {'; '.join(tally.lines()) or 'It is empty'}.")
+    for role, name in unseen.items():
+        console.warn(f"--columns {role}={name}: no row of {source.name} has such a column. Check its spelling.")
+
+
+def _keys(value: Any) -> list[Any]:
+    """A record's keys, with those of Self-Instruct's instances."""
+    if not isinstance(value, dict):
+        return []
+    instances = value["instances"] if isinstance(value.get("instances"), list) else []
+    return [*value, *(key for instance in instances if isinstance(instance, dict) for key in instance)]
+
+
+def _is_unicode(row: Row) -> bool:
+    """JSON can spell a lone surrogate, as where a text was cut inside an emoji. No tokenizer takes one."""
+    try:
+        json.dumps([row.messages, row.tools, row.text], ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        return False
+    return True
 
 
 def _digest(value: Any) -> bytes:
@@ -57,11 +88,7 @@ class RowStore:
 
     def _add(self, row: Row) -> None:
         content = {key: value for key, value in vars(row).items() if key != "where" and value}
-        try:
-            body = json.dumps(content, ensure_ascii=False, default=str).encode()
-        except UnicodeEncodeError:
-            self.tally.drop("it holds half of a Unicode character", row.where)
-            return
+        body = json.dumps(content, ensure_ascii=False, default=str).encode()
         entry = _digest(row.question), _digest(content), json.dumps(row.where), body
         if not self._database.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?)", entry).rowcount:
             self.tally.drop("it repeats an earlier row", row.where)
