@@ -1,6 +1,7 @@
 """Rows to token ids, with the answer tokens marked, for any chat template."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from shared.data.example import Example, join_turns
@@ -31,8 +32,11 @@ class Encoder:
         specials = sorted((token.content for token in added if token.special), key=len, reverse=True)
         self._special = re.compile("(" + ("|".join(map(re.escape, specials)) or "(?!)") + ")")
 
-    def encode(self, row: Row, text_window: int) -> list[Example]:
-        """A row's examples. One with no answer yet is a prompt; a long text gives one for each window."""
+    def encode(self, row: Row, text_window: int, max_length: int | None = None) -> list[Example]:
+        """A row's examples. One with no answer yet is a prompt; a long text gives one for each window.
+
+        A caller that cuts them to `max_length` gives it here too, which spares encoding the turns beyond it.
+        """
         if row.prompt_ids is not None:
             example = Example.of(row.prompt_ids, row.answer_ids or [])
             if max(example.ids) >= self.vocab_size:
@@ -43,7 +47,7 @@ class Encoder:
             return [example]
         self._need_tokenizer(row.where)
         if row.messages is not None:
-            return self._conversation(row.messages, row.tools)
+            return self._conversation(row.messages, row.tools, max_length)
         ids = self._tokenizer.encode(row.text, split_special_tokens=True)
         if self._end_texts and not row.passage and self._tokenizer.eos_token_id not in (None, *ids[-1:]):
             ids.append(self._tokenizer.eos_token_id)
@@ -64,7 +68,7 @@ class Encoder:
                 '{"prompt": [ids], "answer": [ids]} rows.'
             )
 
-    def _conversation(self, messages: list[Message], tools: list[Any] | None) -> list[Example]:
+    def _conversation(self, messages: list[Message], tools: list[Any] | None, max_length: int | None) -> list[Example]:
         messages, tools = self._guard(messages), self._guard(tools)
         first_user = [message["role"] for message in messages].index("user")
         answers = [
@@ -74,7 +78,19 @@ class Encoder:
         ]
         if not answers:
             return [Example.of(self._tokenize(self._template.prompt(messages[: first_user + 1], tools)), [])]
-        return join_turns(self._turn(messages[: index + 1], tools) for index in answers)
+        last_user = max(index for index, message in enumerate(messages) if message["role"] == "user")
+
+        def turns() -> Iterator[tuple[list[int], list[int]]]:
+            """Each is rendered with all that came before, so a long chat costs the square of its length."""
+            for index in answers:
+                prompt, answer = self._turn(messages[: index + 1], tools)
+                yield prompt, answer
+                # A prompt can shrink at the next user turn, where a template drops the reasoning so far.
+                settled = index > last_user or messages[index - 1]["role"] == "user"
+                if max_length and len(prompt) >= max_length and settled:
+                    return
+
+        return join_turns(turns())
 
     def _turn(self, messages: list[Message], tools: list[Any] | None) -> tuple[list[int], list[int]]:
         """The prompt keeps the ids that inference sends, even where its end would merge with the answer."""

@@ -5,8 +5,6 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-import jinja2
-
 from shared.data.row import Message, UnusableRowError
 
 ALPACA_TEMPLATE = (
@@ -136,6 +134,8 @@ class Template:
             text: str = self._tokenizer.apply_chat_template(
                 messages, tools, chat_template=template, tokenize=False, strftime_now=_STARTED.strftime, **options
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (MemoryError, ImportError):
+            raise
+        except Exception as error:  # a template is a program, and can fail as one
             raise UnusableRowError(f"the chat template refuses it: {error!s:.120}") from error
         return text
