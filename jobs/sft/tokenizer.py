@@ -15,6 +15,8 @@ from shared.models import ModelSource, check_tokenizer_fits
 
 _NAMED = ("auto", "chat", "alpaca", "tools")
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>")
+_QUESTION = "stropmark"
+_TEMPLATE_IN_JSON = re.compile(r'\s*\{\s*(?=").*"chat_template"\s*:', re.DOTALL)
 _LOOKS_SPECIAL = re.compile(r"<\|\w+\|>|</?s>|<(unk|pad|mask|bos|eos)>")
 
 
@@ -94,9 +96,21 @@ def set_template(tokenizer: Any, name: str, source: ModelSource) -> str:
         hint = did_you_mean(name, _NAMED)
         raise InputError(f"--template {name} is neither a file nor auto, chat, alpaca or tools.{hint}")
     tokenizer.chat_template = read_text(path)
+    _check_template(tokenizer, name)
+    return name
+
+
+def _check_template(tokenizer: Any, name: str) -> None:
+    """Any text is a valid template, so the wrong file would be trained on without a word."""
+    if _TEMPLATE_IN_JSON.match(tokenizer.chat_template):
+        raise InputError(f"--template {name} is JSON. Save its chat_template as a .jinja file, and name that.")
+    chat = [{"role": "user", "content": _QUESTION}]
     try:
-        tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        shown = [
+            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=each) for each in (False, True)
+        ]
+    except Exception as error:  # a template is a program, and can fail as one
         line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise InputError(f"--template {name}{line}: {error}. Mend the template.") from error
-    return name
+    if _QUESTION not in "".join(shown).lower():
+        raise InputError(f"--template {name} leaves out what the user says. Give a Jinja template over `messages`.")
