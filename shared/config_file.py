@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from shared.data.decoding import read_text
 from shared.errors import InputError, did_you_mean
 
 _MAX_BYTES = 2**20
@@ -14,12 +15,15 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 def read_config(name: str, recipes: Path, fields: list[str]) -> dict[str, Any]:
     """The file's settings as text, as flags give them: YAML's own guesses (010 is 8, `no` is false) do not apply."""
     path = locate_config(name, recipes)
+    if path.stat().st_size > _MAX_BYTES:
+        raise InputError(f"--config {name} is larger than 1 MiB. Is it a data file? Those go in --data.")
     try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise InputError(f"--config {name} is larger than 1 MiB. Is it a data file? Those go in --data.")
-        document = yaml.compose(path.read_bytes(), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError, PermissionError) as error:
-        raise InputError(f"--config {name} cannot be read as UTF-8 YAML: {error}") from error
+        document = yaml.compose(read_text(path), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:  # the last two from a \U escape
+        problem = str(error).replace('in "<unicode string>", ', "in ")
+        raise InputError(
+            f"--config {name} cannot be read as YAML: {problem}\nMend it, or quote it as 'text'."
+        ) from error
     if document is None:
         return {}
     if not isinstance(document, yaml.MappingNode):
@@ -50,11 +54,17 @@ def _value(node: yaml.Node, where: str) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_scalar(item, where) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        return {_scalar(key, where): _scalar(item, where) for key, item in node.value}
-    return None if isinstance(node, yaml.ScalarNode) and node.style is None and node.value in _NULLS else node.value
+        pairs = {_scalar(key, where): _scalar(item, where) for key, item in node.value}
+        if any(pairs[key.value] != item.value for key, item in node.value):
+            raise InputError(f"{where}: one of its keys is set twice. Remove one of the lines.")
+        return pairs
+    plain = isinstance(node, yaml.ScalarNode) and node.style is None
+    return None if plain and node.value in _NULLS else _scalar(node, where)
 
 
 def _scalar(node: yaml.Node, where: str) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise InputError(f"{where}: this value is nested too deeply. Give a value or a flat list.")
+    if "\0" in node.value:
+        raise InputError(f"{where}: between double quotes, \\0 is a NUL character. Use single quotes.")
     return str(node.value)
