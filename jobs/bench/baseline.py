@@ -3,7 +3,9 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from jobs.bench.settings import RESULTS
 from shared.data.decoding import read_text
@@ -12,6 +14,9 @@ from shared.errors import InputError
 _SPEEDS = ("prefill_tokens_per_second", "decode_tokens_per_second")
 _CONDITIONS = ("model", "hardware", "sinks", "window", "graphs", "prefill_chunk")
 _NOISE = 0.05  # beyond the spread of the samples themselves
+_CELL = TypeAdapter(tuple[str, int, int])
+# No speed is below NaN, so such a sample would hide every regression.
+_SAMPLES = TypeAdapter(list[Annotated[float, Field(ge=0, allow_inf_nan=False)]])
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,21 @@ def _cell(result: dict[str, Any]) -> tuple[Any, ...]:
 def read_baseline(name: str) -> Baseline:
     path = Path(name).expanduser().resolve()
     path = path / RESULTS if path.is_dir() else path
-    try:
-        results = [json.loads(line) for line in read_text(path).splitlines() if line.strip()]
-        timed = [result for result in results if result["status"] == "ok"]
-        slowest = {_cell(each): {speed: float(min(each["samples"][speed])) for speed in _SPEEDS} for each in timed}
-        return Baseline(path, slowest, {key: results[0][key] for key in _CONDITIONS})
-    except (ValueError, LookupError, TypeError) as error:
-        raise InputError(f"--baseline: {path} is not a bench run's results ({error!r}). Name such a run.") from error
+    slowest, conditions = {}, None
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            result = json.loads(line)
+            conditions = conditions or {key: result[key] for key in _CONDITIONS}
+            if result["status"] == "ok":
+                cell = _CELL.validate_python(_cell(result))
+                slowest[cell] = {speed: min(_SAMPLES.validate_python(result["samples"][speed])) for speed in _SPEEDS}
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
+            raise InputError(
+                f"--baseline: {path} is not a bench run's results (line {number}: {problem:.200}). Name such a run."
+            ) from error
+    if conditions is None:
+        raise InputError(f"--baseline: {path} is empty. Name a finished bench run.")
+    return Baseline(path, slowest, conditions)

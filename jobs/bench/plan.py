@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from torch import Tensor
 
 from shared.data.decoding import read_text
@@ -50,13 +50,19 @@ class Plan:
         write_json(path, {"format": 1, **sizes, "global_heads": heads})
 
 
+def _no_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give the numbers of the global heads, not true or false for each")
+    return value
+
+
 class _PlanFile(BaseModel):
     format: Literal[1]
     share: float | None = Field(None, ge=0, le=1)
     sinks: int = Field(ge=0)
     window: int = Field(ge=1)
     kv_heads: int
-    global_heads: list[list[Annotated[int, Field(ge=0)]]]
+    global_heads: list[list[Annotated[int, BeforeValidator(_no_flag), Field(ge=0)]]]
 
 
 class _PatternConfig(BaseModel):
@@ -117,6 +123,8 @@ def read_ranking(name: str | Path, config: Any) -> Ranking:
     _check_shape(name, {(len(stored.global_heads), stored.kv_heads)}, shape)
     if max(head for heads in [[0], *stored.global_heads] for head in heads) >= shape[1]:
         raise InputError(f"{path} names a head beyond {shape[1] - 1}. Heads count from 0 within their layer.")
+    if any(len(heads) == shape[1] > len(set(heads)) and max(heads) <= 1 for heads in stored.global_heads):
+        raise InputError(f"{path} has a 0 or 1 for each head. In global_heads, list the numbers of the global ones.")
     flags = torch.tensor([[float(head in heads) for head in range(shape[1])] for heads in stored.global_heads])
     # The stored share gives the plan its name, unless heads were added or removed since.
     share, count = stored.share, int(flags.sum())
@@ -131,7 +139,8 @@ def _parse(kind: Any, path: Path) -> Any:
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"])) or "the file"
-        raise InputError(f"{path}: {where}: {problem['msg']}. Mend it, or write the plan again.") from error
+        message = problem["msg"].removeprefix("Value error, ")
+        raise InputError(f"{path}: {where}: {message}. Mend it, or write the plan again.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}. Name a plan file or a DuoAttention folder.") from error
 
