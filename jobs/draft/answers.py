@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,14 @@ class Turn:
     left_out: int = 0  # the row's turns after this one
 
 
+def _are_counts(values: Any) -> bool:
+    return isinstance(values, list) and set(map(type, values)) <= {int} and min(values, default=0) >= 0
+
+
+def _is_whole(turn: Turn) -> bool:
+    return all(map(_are_counts, (turn.prompt, turn.answer, [turn.left_out])))
+
+
 class Answers:
     """Rows arrive in any order, and are found again by their id."""
 
@@ -35,9 +44,10 @@ class Answers:
         with path.open("rb") as file:
             try:
                 while row := self._read_row(file):
-                    self._note(*row, whole)
+                    if row[0] not in self:
+                        self._note(*row, whole)
                     whole = file.tell()
-            except (ValueError, KeyError, TypeError, IndexError) as error:
+            except (ValueError, KeyError, TypeError, RecursionError) as error:
                 if file.read(1):
                     raise InputError(
                         f"{path} is damaged after byte {whole}. Mend or remove that row's lines."
@@ -46,14 +56,21 @@ class Answers:
         if whole < path.stat().st_size:
             os.truncate(path, whole)
 
-    @staticmethod
-    def _read_row(lines: Iterator[bytes]) -> tuple[int, list[Turn]] | None:
-        turns = []
-        for line in lines:
+    def _read_row(self, lines: Iterator[bytes]) -> tuple[int, list[Turn]] | None:
+        turns: list[Turn] = []
+        heading = None
+        for line in filter(bytes.strip, lines):
             fields = json.loads(line if line.endswith(b"\n") else b"")
+            if "format" in fields and fields["format"] != ANSWERS_FORMAT:
+                raise InputError(f"{self.path} has another format. Use the Strop that wrote it, or a new --out.")
+            row, count = fields["id"], fields["turns"]
             turns.append(Turn(**{name: fields[name] for name in Turn.__annotations__ if name in fields}))
-            if len(turns) == fields["turns"]:
-                return fields["id"], turns
+            heading = heading or (row, count)
+            numbered = _are_counts([row, count]) and row < len(self._starts) and count > 0
+            if not (numbered and heading == (row, count) and _is_whole(turns[-1])):
+                raise ValueError("this is not the next line of a row")
+            if len(turns) == count:
+                return row, turns
         return None
 
     def _note(self, row: int, turns: list[Turn], start: int) -> None:

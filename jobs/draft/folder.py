@@ -1,6 +1,7 @@
 """The standard DFlash folder: a new drafter's config, writing the folder, and reading anyone's strictly."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import Qwen3Config
+from transformers.activations import ACT2FN
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from jobs.draft.model import Drafter
 from jobs.draft.settings import DraftSettings
@@ -22,6 +25,9 @@ _ARCHITECTURE = "DFlashDraftModel"
 _KNOWN_KEYS = {"mask_token_id", "target_layer_ids", "block_size"}
 _NEUTRAL = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": None}
 _USUAL_KV_HEADS = 8
+# Far beyond any drafter. They keep a wrong figure from taking all memory.
+_LARGEST = dict.fromkeys(("num_hidden_layers", "block_size", "head_dim", "num_attention_heads"), 4096)
+_LARGEST |= {"intermediate_size": 2**24}
 
 
 def default_taps(depth: int, layers: int) -> list[int]:
@@ -106,6 +112,27 @@ def save_drafter(folder: Path, config: Any, tensors: dict[str, Tensor], dtype: t
     partial.replace(folder)
 
 
+def _fault_of(config: Any) -> str | None:
+    """What transformers lets through, and would crash in decoding or quietly wreck it."""
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if config.hidden_act not in ACT2FN:
+        return f"hidden_act {config.hidden_act!r:.40} is unknown"
+    if (
+        min(heads, kv_heads, config.head_dim, config.intermediate_size, config.num_hidden_layers) < 1
+        or heads % kv_heads
+        or config.head_dim % 2
+    ):
+        return "its sizes are not positive, its KV heads do not divide its heads, or its head_dim is odd"
+    theta = config.rope_parameters["rope_theta"]
+    if not (type(theta) in (int, float) and 0 < theta < math.inf and 0 <= config.rms_norm_eps < math.inf):
+        return "rope_theta or rms_norm_eps is not a positive number"
+    if not Qwen3RotaryEmbedding(config).inv_freq.isfinite().all():
+        return "its RoPE frequencies are not finite"
+    if "sliding_attention" in config.layer_types and config.sliding_window is not None and config.sliding_window < 1:
+        return "sliding_window is below 1"
+    return None if getattr(config, "is_causal", None) in (None, True, False) else "is_causal is not true or false"
+
+
 def read_config(folder: Path, target: Any) -> Any:
     path = folder / "config.json"
     try:
@@ -117,16 +144,23 @@ def read_config(folder: Path, target: Any) -> Any:
         if extras := extras + [key for key, value in _NEUTRAL.items() if fields.get(key, value) != value]:
             raise InputError(f"{path} uses {', '.join(extras)}, which draft does not implement. It reads plain DFlash.")
         own = {key: own.get(key, fields.get(key)) for key in _KNOWN_KEYS}
+        for key, limit in _LARGEST.items():
+            size = (fields | own).get(key)
+            if size and isinstance(size, int | float) and not (1 <= size <= limit and size == int(size)):
+                raise InputError(f"{path} has {key} {size}. Give a whole number from 1 to {limit}.")
         if own["target_layer_ids"] is None:
             own["target_layer_ids"] = default_taps(target.num_hidden_layers, fields["num_hidden_layers"])
         block_size = int(own.pop("block_size") or 16)
         config = Qwen3Config.from_dict(fields | {"dflash_config": own, "block_size": block_size})
+        fault = _fault_of(config)
     except InputError:
         raise
     except Exception as error:  # the config's validators raise types of their own
         raise InputError(f"{path} is not a drafter's config: {error!r:.200}. Copy it again.") from error
     if block_size < 2:
         raise InputError(f"{path} has a block_size of {block_size}. A block has at least 2 tokens.")
+    if fault:
+        raise InputError(f"{path} describes no drafter that can run: {fault}. Mend it, or copy it again.")
     wanted = {"hidden_size": target.hidden_size, "vocab_size": target.vocab_size}
     for key, value in (wanted | {"num_target_layers": target.num_hidden_layers}).items():
         if getattr(config, key, value) != value:
@@ -139,16 +173,18 @@ def read_config(folder: Path, target: Any) -> Any:
 
 def load_drafter(folder: Path, target: Any, compute: Compute) -> Drafter:
     """The engines skip a misnamed tensor and then accept little, so here every name and shape must match."""
-    drafter = Drafter(read_config(folder, target))
+    config = read_config(folder, target)
     try:
         tensors = {name: x for path in sorted(folder.glob("*.safetensors")) for name, x in load_file(path).items()}
-    except SafetensorError as error:
+    except (SafetensorError, FileNotFoundError) as error:  # a copy of a hub folder may hold dead links
         raise InputError(f"The weights in {folder} are damaged: {error}. Copy them again.") from error
-    shapes = {name: tensor.shape for name, tensor in drafter.state_dict().items()}
+    with torch.device("meta"):  # wrong sizes must not take memory
+        shapes = {name: tensor.shape for name, tensor in Drafter(config).state_dict().items()}
     for name in sorted(shapes.keys() | tensors.keys()):
         if name not in shapes:
             raise InputError(f"{folder} has the tensor {name}, which plain DFlash lacks.")
         if name not in tensors or tensors[name].shape != shapes[name]:
             raise InputError(f"{folder} lacks {name} in the shape {list(shapes[name])}, as safetensors. Copy it again.")
+    drafter = Drafter(config)
     drafter.load_state_dict({name: tensor.to(compute.dtype) for name, tensor in tensors.items()}, assign=True)
     return drafter.to(compute.device).eval().requires_grad_(False)
