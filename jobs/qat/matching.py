@@ -28,7 +28,7 @@ def _differences(student: Gguf, teacher: ModelSource, slots: dict[str, Slot]) ->
     architecture, depth = wanted["general.architecture"], teacher.config.num_hidden_layers
     # Multi-token-prediction blocks follow the last layer. They are carried along untouched.
     spare = student.get(f"{architecture}.nextn_predict_layers")
-    spare = spare if type(spare) is int else 0
+    spare = max(spare, 0) if type(spare) is int else 0
     wanted[f"{architecture}.block_count"] += spare
     wanted.setdefault(scaling := f"{architecture}.rope.scaling.type", "none")
     for key, value in wanted.items():
