@@ -3,9 +3,13 @@
 import base64
 import io
 from dataclasses import dataclass
+from typing import Any
 
+import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+
+_PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False}  # a label with two dollar signs is no formula
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Plot:
     y_label: str
     series: dict[str, list[tuple[float, float]]]
 
+    @matplotlib.rc_context(_PLAIN_TEXT)
     def data_uri(self) -> str:
         figure = Figure(figsize=(5.6, 3.2), layout="constrained")
         axes = figure.subplots()
@@ -40,6 +45,7 @@ class Map:
     y_label: str
     columns: list[list[float]]
 
+    @matplotlib.rc_context(_PLAIN_TEXT)
     def data_uri(self) -> str:
         figure = Figure(figsize=(5.6, 2.0), layout="constrained")
         axes = figure.subplots()
