@@ -28,7 +28,7 @@ help: ## Show this list
 	@for job in $(JOBS); do printf '  make %-18s%s\n' $$job "$$(tr -d '"' < jobs/$$job/__init__.py)"; done
 	@echo 'Add RUNNER=docker or RUNNER=k8s, and GPU=nvidia, amd or none, to run one in a container.'
 	@echo 'Other targets:'
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 $(JOBS): $(JOB_NEEDS)
 	@exec $(BIN)/python -m tools.launch $@
@@ -65,6 +65,8 @@ test-integration: $(VENV)/.dev $(VENV)/.llama-cpp ## Test against the real model
 
 test-gpu: $(VENV)/.dev ## The tests that need a GPU
 	$(BIN)/pytest tests/gpu
+
+include benchmarks/benchmarks.mk
 
 images: ## Build the CUDA and ROCm images
 	docker compose --file docker-compose.yml build $(firstword $(JOBS))

@@ -1,6 +1,6 @@
 """draft's training against `specforge train`: the same drafter, rows, cached states, anchors, softmax and precision.
 
-Usage: python -m benchmarks.draft_speed RUN/regenerated.jsonl. Needs `pip install --no-deps specforge==0.2.0`.
+Usage: python -m benchmarks.draft_speed RUN/regenerated.jsonl. `make benchmark-draft` installs SpecForge for it.
 Each run is a process of its own, contestants take turns, and both time only their training steps.
 """
 

@@ -1,6 +1,6 @@
 """sft against TRL and the stock Trainer: the same token ids, fp32 master weights, the same compute precision.
 
-Usage: python -m benchmarks.sft_speed DATA. Needs `pip install --no-deps trl==1.16.0`.
+Usage: python -m benchmarks.sft_speed DATA. `make benchmark-sft` installs TRL and calls it.
 Each run is a process of its own, contestants take turns, and all time only their training steps.
 """
 
@@ -82,10 +82,11 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int, default=48)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16")
+    parser.add_argument("--dtype", choices=["auto", "bf16", "fp32"], default="auto")
     parser.add_argument("--only", nargs="+", choices=["strop", *PEERS], default=["strop", *PEERS])
     options = parser.parse_args()
     source, compute = open_model(options.model), choose_compute("auto", options.dtype)
+    options.dtype = "bf16" if compute.dtype == torch.bfloat16 else "fp32"
     set_template(source.tokenizer, "alpaca", source)
     results: dict[str, list[tuple[float, int]]] = {name: [] for name in options.only}
     with tempfile.TemporaryDirectory() as folder:

@@ -61,6 +61,8 @@ def ending_of(error: BaseException) -> Ending | None:
         return Ending(error.exit_code, str(error))
     if is_out_of_memory(error):
         return Ending(EXIT_OUTSIDE, "Out of memory. Use smaller batches or shorter rows; --dry-run estimates the need.")
+    if str(error) == "Could not determine home directory.":
+        return Ending(EXIT_INPUT, "A path starts with ~, and that user has no home folder. Write the path in full.")
     # safetensors and tokenizers are written in Rust, and give the system's error only as text.
     if found := re.search(r"\(os error (\d+)\)", str(error)):
         error = OSError(int(found[1]), os.strerror(int(found[1])))

@@ -16,7 +16,7 @@ from shared import console
 from shared.errors import InputError, OutsideError
 from shared.files import sha256
 from shared.settings import JobSettings
-from shared.tiny import save_tiny_model
+from shared.tiny import save_tiny_model, tiny_tokenizer
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
@@ -46,13 +46,14 @@ class ModelSource:
                 )
         return [self.folder / name for name in names]
 
+    def is_config_alone(self) -> bool:
+        return not self.revision and not any(path.suffix in (".safetensors", ".bin") for path in self.folder.iterdir())
+
     def has_weights_to_check(self) -> bool:
         """A dry run fetches no weights, and can estimate from a config alone."""
-        if self.revision:
-            return False
-        if not (found := any(path.suffix in (".safetensors", ".bin") for path in self.folder.iterdir())):
+        if alone := self.is_config_alone():
             console.warn(f"--model {self.name} has no weights. A real run needs them.")
-        return found
+        return not (alone or self.revision)
 
     def fingerprint(self) -> dict[str, str]:
         """What a resumed run compares, to know that this is still the same model."""
@@ -94,7 +95,11 @@ def open_model(name: str, trust_remote_code: bool = False, check_tokenizer: bool
 def model_for(settings: JobSettings, check_tokenizer: bool = True, **smoke_sizes: Any) -> Iterator[ModelSource]:
     """`--model`, or with `--smoke` a tiny random one that lasts as long as the block."""
     if not settings.smoke:
-        yield open_model(settings.model, settings.trust_remote_code, check_tokenizer)
+        source = open_model(settings.model, settings.trust_remote_code, check_tokenizer)
+        if settings.dry_run and source.tokenizer is None and not settings.data and source.is_config_alone():
+            console.warn(f"--model {source.name} has no tokenizer, so a stand-in counts the built-in sample.")
+            source = replace(source, tokenizer=tiny_tokenizer())
+        yield source
         return
     with tempfile.TemporaryDirectory() as folder:
         yield replace(open_model(str(save_tiny_model(Path(folder), **smoke_sizes))), name="smoke", revision="random")

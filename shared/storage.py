@@ -17,7 +17,7 @@ from torch import Tensor
 
 from shared import console
 from shared.errors import OutsideError
-from shared.files import atomic
+from shared.files import atomic, remove
 
 CHECKPOINT_FORMAT = "1"
 _PIECE_BYTES = 2**31
@@ -78,3 +78,16 @@ def load_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | No
     except SafetensorError as error:
         console.warn(f"{path} is damaged ({error}); doing that part again.")
         return None
+
+
+def discard_if_cut_off(folder: Path) -> None:
+    """For a model that a run has saved. A machine that loses power can leave a file short after it has its name."""
+    try:
+        for path in folder.glob("*.json"):
+            json.loads(path.read_bytes())
+        for path in folder.glob("*.safetensors"):
+            with safe_open(path, "pt"):
+                pass
+    except (ValueError, SafetensorError):
+        console.warn(f"{path} is damaged; doing that part again.")
+        remove(folder)

@@ -6,18 +6,17 @@ import torch
 
 from jobs.bench import results
 from jobs.bench.baseline import read_baseline
+from jobs.bench.estimate import preview
 from jobs.bench.gate import TOLERANCE, gate_length
-from jobs.bench.plan import Plan, Ranking, check_supported, head_dim, read_ranking, steady_context
+from jobs.bench.plan import Plan, Ranking, check_supported, read_ranking, steady_context
 from jobs.bench.settings import CSV, RESULTS, BenchSettings
 from jobs.bench.stages import Stages
-from jobs.bench.text import read_corpus, with_pass_keys
-from jobs.bench.timing import prefill_bytes
+from jobs.bench.text import Text, read_corpus, with_pass_keys
 from shared import console
-from shared.device import LIBRARY_BYTES, Compute, choose_compute
+from shared.device import Compute, choose_compute
 from shared.errors import InputError
-from shared.files import human_bytes, sha256
+from shared.files import sha256
 from shared.models import ModelSource, model_for
-from shared.networks import empty_model
 from shared.plots import Plot
 from shared.report import Check, Report
 from shared.run import finish_dry_run, open_run
@@ -41,17 +40,14 @@ def _bench(settings: BenchSettings, source: ModelSource, compute: Compute) -> in
     text = read_corpus(settings, source, length, longest)
     shortest = text.held_out[: min(length, settings.train_length or length)]
     with_pass_keys(shortest, source, sinks, window, "")  # refuses a length with no room for keys
-    report = Report()
+    report = preview(settings, source, length, sinks, window, compute) if settings.dry_run else Report()
     report.add_rows(text.tallies)
-    for name, tally in text.tallies.items():
-        tally.warn(name)
     files = [*(given.files if given else []), *([baseline.path] if baseline else [])]
     inputs = text.fingerprint | {str(file): sha256(file) for file in files}
-    console.say(f"{', '.join(shares)} of {source.name} with {sinks} sinks and a window of {window}, on {compute}")
+    _describe(source, text, shares, sinks, window, compute)
     if not settings.dry_run or source.has_weights_to_check():
         source.weight_files()
     if settings.dry_run:
-        _forecast(report, settings, source, compute)
         return finish_dry_run("bench", settings, inputs, str(compute), report)
 
     names = [RESULTS, CSV, *(output for name in shares for output in (f"plan-{name}.json", f"model-{name}"))]
@@ -141,15 +137,9 @@ def _judge_quality(report: Report, stages: Stages, plans: dict[str, Plan], heale
         report.plots.append(Plot(f"Healing {name}", "step", "KL from dense", curves))
 
 
-def _forecast(report: Report, settings: BenchSettings, source: ModelSource, compute: Compute) -> None:
-    config, item, batch = source.config, compute.dtype.itemsize, max(settings.batch_sizes)
-    weights, prefix = empty_model(config, settings.trust_remote_code).num_parameters(), max(settings.prefix_lengths)
-    heads = config.num_hidden_layers * config.num_key_value_heads
-    cache = 2 * batch * heads * (prefix + settings.decode_steps) * head_dim(config) * item
-    timing = item * weights + cache + prefill_bytes(config, batch, min(prefix, settings.prefill_chunk or prefix), item)
-    memory = int(LIBRARY_BYTES[compute.device.type] + max(4 * weights, timing))  # the gate runs in fp32
-    report.metrics |= {"memory_bytes": memory, "dense_kv_bytes": cache}
-    report.notes.append(
-        f"Would time {len(settings.prefix_lengths) * len(settings.batch_sizes)} cells. The largest has a dense "
-        f"cache of {human_bytes(cache)}, and the run needs about {human_bytes(memory)}, training aside."
-    )
+def _describe(
+    source: ModelSource, text: Text, shares: dict[str, float], sinks: int, window: int, compute: Compute
+) -> None:
+    for name, tally in text.tallies.items():
+        tally.warn(name)
+    console.say(f"{', '.join(shares)} of {source.name} with {sinks} sinks and a window of {window}, on {compute}")

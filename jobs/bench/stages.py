@@ -1,6 +1,5 @@
 """The job's stages. Each keeps its result in the checkpoint, so a resumed run repeats none."""
 
-import gc
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,10 +19,11 @@ from jobs.bench.timing import time_cell
 from shared import console
 from shared.cpu_linear import laid_out_for_decoding
 from shared.device import Compute
+from shared.memory import free_memory
 from shared.models import ModelSource
 from shared.networks import load_model
 from shared.run import Run
-from shared.storage import load_checkpoint, save_checkpoint
+from shared.storage import discard_if_cut_off, load_checkpoint, save_checkpoint
 
 _PROBES = 4
 
@@ -48,8 +48,7 @@ class Stages:
 
     def _unload(self) -> None:
         self._loaded.clear()
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
 
     def _once(self, name: str, compute: Callable[[], Any], anywhere: bool = False) -> Any:
         """A figure from other hardware is taken again, so that one table never mixes two machines."""
@@ -86,6 +85,7 @@ class Stages:
 
     def heal(self, name: str, plan: Plan, share: float) -> Path:
         folder = self.run.checkpoint / f"model-{name}"
+        discard_if_cut_off(folder)
         if not (folder / "plan.json").exists():
             console.say(f"Healing {name}")
             self._unload()

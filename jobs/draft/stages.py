@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,6 +39,27 @@ from shared.run import Run
 from shared.training.checkpoints import Progress, best_weights, read_progress
 from shared.training.loop import Trainer, train
 from shared.training.ranks import Ranks
+
+
+def check_stages(settings: DraftSettings, prompts: Prompts) -> None:
+    """A stage that is left out must have left its result in --out."""
+
+    def held(*names: str) -> bool:
+        return (
+            bool(settings.out)
+            and not settings.overwrite
+            and any(Path(settings.out or "", name).expanduser().exists() for name in names)
+        )
+
+    if "train" in settings.stages and not ("regenerate" in settings.stages or prompts.answered or held(ANSWERS)):
+        raise InputError(
+            "A drafter must learn from its target's own answers. Add regenerate to --stages, name the run that has "
+            f"them with --out, or give its {ANSWERS} as --data."
+        )
+    if "evaluate" in settings.stages and not (
+        "train" in settings.stages or settings.drafter or held(DRAFTER, f"checkpoint/{DRAFTER}")
+    ):
+        raise InputError("There is no drafter to evaluate. Add train to --stages, or name one with --drafter or --out.")
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,16 @@ def dpace_weights(losses: Tensor, scored: Tensor) -> Tensor:
 
 def rounds_needed(blocks: Blocks, hidden: Tensor, head: Tensor) -> int:
     """The rounds in which greedy speculative decoding would write the rows' answers. All anchors must be there."""
-    flat = hidden.flatten(0, 1).to(head.dtype)
-    guesses = torch.cat([(flat[part] @ head.T).max(-1).indices for part in logit_chunks(len(flat), head)])
-    right = (guesses.view_as(blocks.scored) == blocks.tokens[:, 1:]) & blocks.scored
-    accepted, rounds = iter(right.cumprod(1).sum(1).tolist()), 0
+    alive, counts = torch.arange(len(hidden), device=hidden.device), torch.zeros_like(blocks.tokens[:, 0])
+    for place in range(hidden.shape[1]):  # the head is most of the cost, and a block needs it only until it errs
+        alive = alive[blocks.scored[alive, place]]
+        states = hidden[alive, place].to(head.dtype)
+        guesses = [(states[part] @ head.T).max(-1).indices for part in logit_chunks(len(states), head)]
+        if not guesses:
+            break
+        alive = alive[torch.cat(guesses) == blocks.tokens[alive, place + 1]]
+        counts[alive] += 1
+    accepted, rounds = iter(counts.tolist()), 0
     for row in blocks.rows:
         reached = 0
         for anchor, count in zip(row.anchors, accepted, strict=False):

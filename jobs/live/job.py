@@ -9,23 +9,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from jobs.live import rehearsal
-from jobs.live.checks import Examiner
+from jobs.live.checks import SERVER_CHECKS, Examiner
 from jobs.live.course import Course
+from jobs.live.estimate import preview, why_no_engine
 from jobs.live.learner import Learner
 from jobs.live.lessons import Lesson, Reader
+from jobs.live.matching import check_earlier_run, check_same_model
 from jobs.live.results import HEADLINE, add_lessons, add_updates, observe
 from jobs.live.saving import check_saved, save_served
-from jobs.live.served import BEFORE, Served, attach, recovering_if_killed, start
+from jobs.live.served import Served, attach, recovering_if_killed, start
 from jobs.live.settings import MODEL, OPTIMIZER, LiveSettings
-from jobs.live.snapshots import read_notes
 from jobs.live.views import check_architecture, model_on
 from shared import console
 from shared.data.encoder import Encoder
 from shared.device import Compute, choose_compute
 from shared.engines.install import find_python, require_python
 from shared.errors import InputError
-from shared.files import sha256
-from shared.models import ModelSource, model_for, open_model
+from shared.models import ModelSource, model_for
 from shared.report import Check, Report
 from shared.run import Run, finish_dry_run, open_run
 
@@ -65,16 +65,19 @@ def _live(
     # Whatever can be refused without starting an engine is refused before the run folder is touched.
     check_architecture(source.config)
     if served:
-        _check_same_model(served.shared.manifest["model"], source, settings)
-        _check_earlier_run(served, settings)
+        check_same_model(served.shared.manifest["model"], source, settings)
+        check_earlier_run(served, settings)
     context = (served and served.engine.context) or source.config.max_position_embeddings
     encoder = Encoder(source.tokenizer, source.config.vocab_size, end_texts=True)
     reader = Reader(settings, encoder, min(settings.max_length, context - _ROOM_IN_CONTEXT), scratch)
     lesson = reader.data()
-    report = rehearsal.estimate(
-        settings, source.config, int(lesson.rows.lengths().max()) if lesson else settings.max_length, compute
-    )
-    console.say(report.notes.pop())
+    report = preview(settings, source, int(lesson.rows.lengths().max()) if lesson else settings.max_length, compute)
+    while report.notes:  # said now, because starting an engine takes minutes
+        console.say(report.notes.pop(0))
+    if settings.dry_run and not served and (reason := why_no_engine(source, report, compute)):
+        report.checks += [Check(name, "skipped", reason) for name in SERVER_CHECKS[:2]]
+        report.add_rows(reader.tallies)
+        return finish_dry_run("live", settings, reader.fingerprint, str(compute), report)
     on_gpu = compute.device.type == "cuda"
     engine = settings.chosen_engine(on_gpu)
     no_engine = settings.smoke and not settings.dry_run and lesson and not find_python(engine, on_gpu)
@@ -173,31 +176,3 @@ def _train(
         served.shared.ledger = replace(served.shared.ledger, optimizer=str((run.folder / OPTIMIZER).absolute()))
         course.discard_checkpoints()
     return code
-
-
-def _check_earlier_run(served: Served, settings: LiveSettings) -> None:
-    """What --out holds says nothing by itself: the engine may have been rolled back or restarted since."""
-    out = Path(settings.out or "").expanduser()
-    if not settings.out or settings.dry_run or not (notes := read_notes(out / BEFORE)):
-        return
-    serves_it = (served.shared.ledger.version or "").startswith(notes["run"])
-    if settings.overwrite and serves_it:
-        raise InputError(
-            f"The engine serves the run in {out}, and --overwrite would delete the way back. "
-            "Use --rollback first, or another --out."
-        )
-    if not settings.overwrite and not serves_it and (out / MODEL).exists():
-        raise InputError(
-            f"{out} holds a finished run, whose weights the engine does not serve now. Name another --out."
-        )
-
-
-def _check_same_model(name: str, source: ModelSource, settings: LiveSettings) -> None:
-    """The weights cannot tell, as earlier runs may have trained them. The files that they came from can."""
-    if name in (source.name, str(source.folder), str(source.folder.resolve())):
-        return
-    theirs = open_model(name, settings.trust_remote_code)
-    if [sha256(file) for file in theirs.weight_files()] != [sha256(file) for file in source.weight_files()]:
-        raise InputError(
-            f"The engine serves {name}, and --model is {source.name}. Leave out --model, or name that one."
-        )

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISREG
 
-import numpy as np
-
 from jobs.live.settings import LiveSettings
 from shared import console
 from shared.data.encoder import Encoder, fitted
 from shared.data.example import Example
 from shared.data.example_file import ExampleFile
+from shared.data.order import rows_at
 from shared.data.records import SUFFIXES, suffix_of
 from shared.data.row import Tally, UnusableRowError
 from shared.data.sources import SAMPLES, Source, find_source
@@ -37,9 +36,7 @@ class Lesson:
         return settings.max_steps or math.ceil(settings.epochs * math.ceil(len(self.rows) / settings.batch_size))
 
     def batch(self, step: int, settings: LiveSettings) -> list[Example]:
-        epoch, position = divmod(step, math.ceil(len(self.rows) / settings.batch_size))
-        order = np.random.default_rng([settings.seed, epoch]).permutation(len(self.rows))
-        return [self.rows[index] for index in order[position * settings.batch_size :][: settings.batch_size]]
+        return [self.rows[index] for index in rows_at(step, len(self.rows), settings.batch_size, settings.seed)]
 
 
 class Reader:
@@ -66,10 +63,7 @@ class Reader:
     def _examples(self, store: RowStore) -> Iterator[Example]:
         for row in store.shuffled(""):
             try:
-                examples = self._encoder.encode(row, self._max_length)
-                if not all(example.has_answer for example in examples):
-                    raise UnusableRowError("it has no answer")
-                yield from fitted(examples, self._max_length, row, store.tally)
+                yield from fitted(self._encoder.answered(row, self._max_length), self._max_length, row, store.tally)
             except UnusableRowError as error:
                 store.tally.drop(str(error), row.where)
 

@@ -3,7 +3,6 @@
 import math
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from jobs.live.apollo import Apollo
 from jobs.live.checks import SERVER_CHECKS
@@ -16,29 +15,10 @@ from jobs.live.snapshots import digest
 from jobs.live.stand_in import second_process
 from jobs.live.views import model_on
 from shared.data.example import Example
-from shared.device import LIBRARY_BYTES, Compute
-from shared.files import human_bytes
+from shared.device import Compute
 from shared.models import ModelSource
-from shared.networks import empty_model
 from shared.report import Check, Report
 from shared.run import Run
-
-
-def estimate(settings: LiveSettings, config: Any, longest: int, compute: Compute) -> Report:
-    """From the config alone, for rows of up to `longest` tokens with gradients."""
-    model = empty_model(config, settings.trust_remote_code)
-    weights, state = 2 * model.num_parameters(), Apollo(dict(model.named_parameters()), settings).nbytes
-    layer = 4 * compute.dtype.itemsize * (config.intermediate_size + 3 * config.hidden_size)
-    head = 10 * model.lm_head.weight.numel()  # its gradient is gathered and scaled in fp32
-    memory = int(
-        LIBRARY_BYTES[compute.device.type] + weights + state + head + longest * layer * config.num_hidden_layers
-    )
-    note = (
-        f"Beside the engine and its {human_bytes(weights)} of weights, the trainer needs about {human_bytes(memory)}, "
-        f"of which {human_bytes(state)} are the optimiser's. "
-        f"The run folder needs up to {human_bytes(3 * (weights + state))}."
-    )
-    return Report({"memory_bytes": memory, "optimizer_bytes": state}, notes=[note])
 
 
 def dry_run(report: Report, learner: Learner, rows: list[Example]) -> None:

@@ -130,9 +130,8 @@ def start(settings: LiveSettings, source: ModelSource, compute: Compute, log: Pa
     folder = Path(settings.share_dir).expanduser().absolute() if settings.share_dir else default_folder(port)
     arguments = ["--dtype", "float32" if settings.dtype == "fp32" else "bfloat16"]
     arguments += VLLM_ARGUMENTS if name == "vllm" else ()
-    if (
-        compute.device.type == "cuda"
-    ):  # an engine takes nearly all of a GPU, and the gradients need as much as the weights
+    # An engine takes nearly all of a GPU, and the gradients need as much as the weights.
+    if compute.device.type == "cuda":
         arguments += ["--gpu-memory-utilization" if name == "vllm" else "--mem-fraction-static", "0.4"]
     environment = {"PYTHONPATH": str(PLUGIN), SWITCH: str(folder), VLLM_SWITCH: "1"}
     source.weight_files()  # fetches them

@@ -1,12 +1,14 @@
 """What a run will need, from the model's shapes alone."""
 
 import math
+from functools import partial
 
 from jobs.qat import checks, runtime
 from jobs.qat.gguf.layout import Slot
 from jobs.qat.plan import Plan
 from jobs.qat.settings import QatSettings
 from shared.device import LIBRARY_BYTES, Compute
+from shared.estimate import add_memory
 from shared.files import human_bytes
 from shared.losses import LOGITS_AT_ONCE
 from shared.models import ModelSource
@@ -53,12 +55,13 @@ def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Co
 
 
 def preview(settings: QatSettings, source: ModelSource, plan: Plan, compute: Compute) -> Report:
-    needs, sizes = estimate(settings, source, plan, compute), checks.size_metrics(plan.specs.values())
-    notes = [
+    needs, sizes = partial(estimate, settings, source, plan), checks.size_metrics(plan.specs.values())
+    report = Report({"disk_bytes": (disk := needs(compute)["disk_bytes"]), **sizes}, headline=("bits_per_weight",))
+    report.notes.append(
         f"Would train {len(plan.layers)} layers on up to {settings.block_tokens:,} tokens each, take {settings.steps} "
-        f"end-to-end steps, and write a file of {human_bytes(sizes['tensor_bytes'])}.",
-        f"That needs about {human_bytes(needs['memory_bytes'])} of memory on each device, mapped files aside, and "
-        f"{human_bytes(needs['disk_bytes'])} of disk in the run folder.",
-        runtime.compatibility(plan.specs, plan.metadata),
-    ]
-    return Report({**needs, **sizes}, notes=notes, headline=("bits_per_weight",))
+        f"end-to-end steps, and write a file of {human_bytes(sizes['tensor_bytes'])}, with {human_bytes(disk)} of disk "
+        "in the run folder."
+    )
+    add_memory(report, lambda where: needs(where)["memory_bytes"], compute)
+    report.notes.append(runtime.compatibility(plan.specs, plan.metadata))
+    return report

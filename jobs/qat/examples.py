@@ -50,7 +50,7 @@ def choose_examples(settings: QatSettings, source: ModelSource, order: str) -> D
     def encode(rows: Iterable[Row], tally: Tally) -> Iterator[list[Example]]:
         for row in rows:
             try:
-                yield fitted(encoder.encode(row, window), max_length, row, tally)
+                yield fitted(encoder.encode(row, window, max_length), max_length, row, tally)
             except UnusableRowError as error:
                 tally.drop(str(error), row.where)
 

@@ -35,9 +35,7 @@ class RowEncoder:
 
     def encode(self, row: Row, tally: Tally) -> list[Example]:
         try:
-            examples = self._encoder.encode(row, self.max_length)
-            if not all(example.has_answer for example in examples):
-                raise UnusableRowError("it has no answer")
+            examples = self._encoder.answered(row, self.max_length)
             kept = fitted(examples, self.max_length, row, tally)
         except LostContentError as error:
             raise InputError(

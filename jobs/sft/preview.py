@@ -12,7 +12,7 @@ from jobs.sft.task import PLAIN_HEAD, batch_tokens, can_pack
 from shared import console
 from shared.data.example import Example
 from shared.device import LIBRARY_BYTES, Compute
-from shared.files import human_bytes
+from shared.estimate import add_memory
 from shared.losses import CROSS_ENTROPY_LOGITS
 from shared.networks import empty_model
 from shared.report import Report, Table
@@ -26,10 +26,10 @@ def preview(settings: SftSettings, data: Data, compute: Compute) -> Report:
     console.say("The first rows. Trained tokens stand between ⟦ and ⟧.")
     for spans in rows:
         console.highlight(spans)
-    memory = _memory(settings, data, compute)
     steps = settings.total_steps(len(data.train))
-    report = Report({"steps": steps, "memory_bytes": memory}, headline=("trained_tokens", *length_metrics(data)))
-    report.notes.append(f"Would take {steps} steps, with about {human_bytes(memory)} of memory on each device.")
+    report = Report({"steps": steps}, headline=("trained_tokens", *length_metrics(data)))
+    report.notes.append(f"Would take {steps} steps.")
+    add_memory(report, lambda where: _memory(settings, data, where), compute)
     marked = [["".join(text for text, _ in spans)] for spans in rows]
     report.tables.append(Table("The first rows, with trained tokens between ⟦ and ⟧", ["row"], marked))
     return report

@@ -56,6 +56,13 @@ class Encoder:
         windows = (ids[start : start + text_window] for start in range(0, len(ids) - 1, text_window - 1))
         return [Example.of(window[:1], window[1:]) for window in windows]
 
+    def answered(self, row: Row, max_length: int) -> list[Example]:
+        """For a job that learns the data's own answers. They are still to be `fitted`."""
+        examples = self.encode(row, max_length, max_length)
+        if not all(example.has_answer for example in examples):
+            raise UnusableRowError("it has no answer")
+        return examples
+
     def prompt(self, messages: list[Message], tools: list[Any] | None, where: str) -> list[int]:
         """The ids that inference sends for the next answer."""
         self._need_tokenizer(where)

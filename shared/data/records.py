@@ -125,17 +125,17 @@ def _parquet(path: Path) -> Iterator[Record]:
     try:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Record(f"{path}, row {number}", {key: _as_written(item) for key, item in row.items()})
+            yield Record(f"{path}, row {number}", {key: as_written(item) for key, item in row.items()})
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError, LookupError) as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}. Download or copy it again.") from error
 
 
-def _as_written(value: Any) -> Any:
+def as_written(value: Any) -> Any:
     """Arrow gives each object of a column the keys of all the others, as nulls, and gives a map as pairs."""
     if isinstance(value, dict):
-        return {key: _as_written(item) for key, item in value.items() if item is not None}
+        return {key: as_written(item) for key, item in value.items() if item is not None}
     if not isinstance(value, list) or not value or isinstance(value[0], int):
         return value
     if isinstance(value[0], tuple):
-        return {str(key): _as_written(item) for key, item in value}
-    return [_as_written(item) for item in value]
+        return {str(key): as_written(item) for key, item in value}
+    return [as_written(item) for item in value]

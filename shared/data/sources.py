@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from shared.data.records import SUFFIXES, read_records, suffix_of
+from shared.data.records import SUFFIXES, as_written, read_records, suffix_of
 from shared.data.row import Record
 from shared.errors import InputError, OutsideError
 from shared.files import sha256
@@ -57,11 +57,11 @@ def find_source(name: str) -> Source:
 
 
 def _hub_revision(name: str) -> str:
-    from huggingface_hub import dataset_info
+    from huggingface_hub import HfApi
     from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
     try:
-        return str(dataset_info(name.partition(":")[0], timeout=30).sha)
+        return str(HfApi().dataset_info(name.partition(":")[0], timeout=30).sha)
     except (RepositoryNotFoundError, HFValidationError) as error:
         raise InputError(
             f"{name} is neither a file nor a hub data set that you may read. Check the name, and HF_TOKEN."
@@ -85,4 +85,4 @@ def _hub_records(name: str, revision: str) -> Iterator[Record]:
     except (ValueError, FileNotFoundError) as error:
         raise InputError(f"{name}: {error} Name it as OWNER/NAME:CONFIG:SPLIT.") from error
     for number, row in enumerate(rows, 1):
-        yield Record(f"{name}, row {number}", row)
+        yield Record(f"{name}, row {number}", {key: as_written(item) for key, item in row.items()})

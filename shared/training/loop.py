@@ -5,16 +5,15 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shared import console, signals
 from shared.cluster.collective import any_rank
 from shared.data.example import Example
+from shared.data.order import rows_at
 from shared.memory import keeping_freed_memory
 from shared.report import Check
 from shared.run import Run
@@ -96,15 +95,8 @@ class Trainer:
         return self.ranks.total(total).item() / tokens
 
 
-@lru_cache(maxsize=1)
-def _epoch_order(rows: int, seed: int, epoch: int) -> Any:
-    return np.random.default_rng([seed, epoch]).permutation(rows)
-
-
 def rows_of_step(step: int, rows: int, settings: TrainingSettings) -> list[int]:
-    """A function of the step alone, so a resumed run goes on with the same rows in any epoch."""
-    epoch, position = divmod(step - 1, settings.steps_per_epoch(rows))
-    return list(_epoch_order(rows, settings.seed, epoch)[position * settings.batch_size :][: settings.batch_size])
+    return rows_at(step - 1, rows, settings.batch_size, settings.seed)
 
 
 def finite_check(progress: Progress) -> Check:

@@ -5,6 +5,7 @@ import types
 
 import pytest
 
+from shared.cluster.settings import ClusterSettings
 from shared.entry import run_job
 from shared.errors import InputError, OutsideError
 from shared.files import atomic
@@ -131,3 +132,11 @@ def test_a_terminal_without_unicode_gets_escapes():
     command = [sys.executable, "-c", "from shared import console; console.highlight([('\\u27e6a', True)])"]
     output = subprocess.run(command, cwd=ROOT, env={"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
     assert output.stdout.strip() == b"\\u27e6a"
+
+
+def test_a_run_from_before_a_setting_existed_had_its_default(tmp_path):
+    with open_run("demo", JobSettings(out=str(tmp_path)), {}, "CPU", ["result"]) as run:
+        finish(run)
+    for settings, error in [({"leader": "elsewhere"}, AlreadyFinishedError), ({"nodes": 2}, InputError)]:
+        with pytest.raises(error), open_run("demo", ClusterSettings(out=str(tmp_path), **settings), {}, "CPU", []):
+            pass

@@ -1,22 +1,10 @@
-import re
 import sys
-import time
-from pathlib import Path
 
 import pytest
 
+from benchmarks.peak import measure
 from shared.tiny import save_tiny_model
-from tests.helpers import report_of, start_strop
-
-
-def peak_anonymous_bytes(process):
-    peak = 0
-    while process.poll() is None:
-        if found := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-            peak = max(peak, int(found[1]) * 1024)
-        time.sleep(0.005)
-    assert process.returncode == 0, process.stdout.read()
-    return peak
+from tests.helpers import flags, report_of
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -28,7 +16,7 @@ def test_four_times_the_depth_adds_under_30_percent(qat, qat_settings, tmp_path)
     peaks = []
     for depth in (16, 64):
         settings["model"] = save_tiny_model(tmp_path / f"model-{depth}", num_hidden_layers=depth, **sizes)
-        peaks.append(peak_anonymous_bytes(start_strop("qat", **qat_settings | settings, out=tmp_path / str(depth))))
+        peaks.append(measure(["qat", *flags(**qat_settings | settings, out=tmp_path / str(depth))])[1])
     print(f"peak anonymous bytes at depth 16 and 64: {peaks}")
     assert peaks[1] < 1.3 * peaks[0]
     assert peaks[1] < report_of(qat(dry_run=True, **settings))["metrics"]["memory_bytes"] < 2 * peaks[1]

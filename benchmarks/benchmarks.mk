@@ -1,0 +1,51 @@
+# The comparisons of docs/performance.md. `make benchmarks` runs them in turn, and `make benchmark-sft` one of them.
+# Name your own copies of the data sets with GSM8K=, ALPACA= and WIKITEXT=.
+COPIES := $(STROP_TEST_DATA)/data
+GSM8K := $(if $(STROP_TEST_DATA),$(COPIES)/eval/gsm8k_train.jsonl,openai/gsm8k:main:train)
+ALPACA := $(if $(STROP_TEST_DATA),$(COPIES)/instruct/alpaca_en_demo.json,yahma/alpaca-cleaned)
+WIKITEXT := $(if $(STROP_TEST_DATA),$(COPIES)/text/wikitext2_valid.txt,Salesforce/wikitext:wikitext-2-v1:validation)
+REPEATS ?= 2
+
+# Their own pins would replace torch, so they come without them.
+PEERS := trl==1.16.0 specforge==0.2.0
+PEER_FOLDER := $$STROP_CACHE/$(subst $() ,-,$(PEERS))
+WITH_PEERS := PYTHONPATH="$(PEER_FOLDER)" $(BIN)/python
+RESULTS := runs/benchmarks
+BENCHMARKS := $(addprefix benchmark-,qat sft draft live bench scaling)
+.PHONY: benchmarks peers $(BENCHMARKS)
+$(foreach name,GSM8K ALPACA WIKITEXT REPEATS,$(eval $(BENCHMARKS): export BENCHMARK_$(name) = $$(value $(name))))
+
+# One after another even under -j, because each needs the whole machine.
+benchmarks: ## Rerun the comparisons with llama.cpp, TRL, SpecForge and stock transformers
+	@for each in $(BENCHMARKS); do $(MAKE) --no-print-directory $$each || exit; done
+
+peers: $(VENV)/.jobs
+	@test -d "$(PEER_FOLDER)" || { rm -rf "$(PEER_FOLDER).partial" \
+		&& $(PIP) install --quiet --no-deps --target "$(PEER_FOLDER).partial" $(PEERS) \
+		&& mv "$(PEER_FOLDER).partial" "$(PEER_FOLDER)"; }
+
+QAT_ROWS := --layers 7,8 --data "$$BENCHMARK_GSM8K" --other-data "$$BENCHMARK_WIKITEXT" --other-rows 8
+benchmark-qat: $(VENV)/.llama-cpp
+	$(BIN)/python -m benchmarks.qat_rounding $(QAT_ROWS)
+	$(BIN)/python -m jobs.qat $(QAT_ROWS) --out $(RESULTS)/qat --overwrite
+
+benchmark-sft: peers
+	$(WITH_PEERS) -m benchmarks.sft_speed "$$BENCHMARK_ALPACA" --rows 32 --repeats "$$BENCHMARK_REPEATS"
+
+benchmark-draft: peers
+	$(BIN)/python -m jobs.draft --data "$$BENCHMARK_GSM8K" --stages prepare,regenerate --rows 24 --eval-rows 1 --no-cache-states \
+		--out $(RESULTS)/draft --overwrite
+	$(WITH_PEERS) -m benchmarks.draft_speed $(RESULTS)/draft/regenerated.jsonl --rows 12 --repeats "$$BENCHMARK_REPEATS"
+
+benchmark-live: $(VENV)/.jobs
+	for engine in sglang vllm; do \
+		$(BIN)/python -m shared.engines.install $$engine && $(BIN)/python -m benchmarks.live_update --engine $$engine || exit; \
+	done
+
+benchmark-bench: $(VENV)/.jobs
+	$(BIN)/python -m jobs.bench --model HuggingFaceTB/SmolLM2-135M --data "$$BENCHMARK_WIKITEXT" --dtype fp32 \
+		--prefix-lengths 4096 --batch-sizes 4 --decode-steps 32 --warmup 0 --repeats "$$BENCHMARK_REPEATS" \
+		--length 1024 --quality-rows 1 --random-plans 0 --out $(RESULTS)/bench --overwrite
+
+benchmark-scaling: $(VENV)/.jobs
+	$(BIN)/python -m benchmarks.scaling
