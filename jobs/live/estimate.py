@@ -22,7 +22,10 @@ def preview(settings: LiveSettings, source: ModelSource, longest: int, compute: 
     def needed(where: Compute) -> float:
         layer = 4 * where.dtype.itemsize * (config.intermediate_size + 3 * config.hidden_size)
         head = 10 * model.lm_head.weight.numel()  # its gradient is gathered and scaled in fp32
-        return LIBRARY_BYTES[where.device.type] + weights + state + head + longest * layer * config.num_hidden_layers
+        widened = 12 * config.hidden_size * config.intermediate_size  # a matrix, its gradient and its step, in fp32
+        gradients = weights * (2 if where.device.type == "cpu" else 1)  # glibc holds on to about as much again
+        activations = longest * layer * config.num_hidden_layers
+        return LIBRARY_BYTES[where.device.type] + gradients + state + head + widened + activations
 
     report = Report({"optimizer_bytes": state, "weight_bytes": weights})
     report.notes.append(

@@ -3,16 +3,23 @@
 import math
 from functools import partial
 
+import torch
+
 from jobs.qat import checks, runtime
 from jobs.qat.gguf.layout import Slot
 from jobs.qat.plan import Plan
 from jobs.qat.settings import QatSettings
+from jobs.qat.student import GPU_SHARE
 from shared.device import LIBRARY_BYTES, Compute
 from shared.estimate import add_memory
 from shared.files import human_bytes
 from shared.losses import LOGITS_AT_ONCE
 from shared.models import ModelSource
 from shared.report import Report
+
+
+def _gpu_bytes(compute: Compute) -> float:
+    return torch.cuda.get_device_properties(compute.device).total_memory if torch.cuda.is_available() else 80e9
 
 
 def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Compute) -> dict[str, int]:
@@ -39,7 +46,7 @@ def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Co
     evaluating = 2 * 4 * head + 12 * block + logits
     stage = max(initialising, block_training, end_to_end if settings.steps else 0)
     on_gpu = compute.device.type == "cuda"
-    resident = file if on_gpu else trained / 4
+    resident = file if on_gpu and file <= GPU_SHARE * _gpu_bytes(compute) else trained / 4
 
     step_tokens = settings.steps * settings.batch_tokens
     taps = min(depth, settings.distance_layers) if settings.alpha else 1

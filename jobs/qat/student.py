@@ -14,7 +14,7 @@ from jobs.qat.gguf.rotation import EMBEDDING, HEAD, read_rotation
 from jobs.qat.network import Network
 from shared.device import Compute
 
-_GPU_SHARE = 0.12  # a student whose file fits in this share of the GPU's memory stays there, packed
+GPU_SHARE = 0.12  # a student whose file fits in this share of the GPU's memory stays there, packed
 
 
 class Student(Network):
@@ -30,7 +30,7 @@ class Student(Network):
         self.slots = {name: slot.rotated_by(rotation) for name, slot in self.slots.items()}
         self.tensors = merged.split(file.tensors, self.slots)
         if compute.device.type == "cuda":
-            room = _GPU_SHARE * torch.cuda.get_device_properties(compute.device).total_memory
+            room = GPU_SHARE * torch.cuda.get_device_properties(compute.device).total_memory
             if sum(packed.data.numel() for packed in self.tensors.values()) <= room:
                 self.tensors = {name: self._on_device(packed) for name, packed in self.tensors.items()}
 
