@@ -48,12 +48,21 @@ def run_ranks(settings: ClusterSettings, module: str, order: Message, peers: lis
             meeting = store.getsockname()[:2]
             for peer in peers:
                 peer.send(order=order, port=meeting[1])
-        ranks: list[Link] = []
-        stack.callback(lambda: [rank.close() for rank in ranks])
+        ranks = stack.enter_context(_closed_afterwards())
         torchrun = stack.enter_context(_torchrun(settings, own, meeting, store, door.getsockname()[1]))
         # The peers hear the cause before these ranks are ended, and so before their own see broken connections.
         with telling(peers):
             _watch(settings, order | work, torchrun, door, ranks, peers, received)
+
+
+@contextmanager
+def _closed_afterwards() -> Iterator[list[Link]]:
+    links: list[Link] = []
+    try:
+        yield links
+    finally:
+        for link in links:
+            link.close()
 
 
 def _watch(

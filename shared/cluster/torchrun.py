@@ -16,7 +16,7 @@ from shared import console, signals
 
 def _launch(descriptor: str, arguments: list[str]) -> None:
     try:
-        from torch.distributed import TCPStore, run
+        from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
         stores = []

@@ -37,3 +37,10 @@ def test_blocks_that_do_not_fit_are_streamed_while_generating(tiny_model, tmp_pa
 def test_smoke(tmp_path):
     assert strop("qat", smoke=True, out=tmp_path) == 0
     assert "CPU" not in report_of(tmp_path)["environment"]["hardware"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_do_as_well_as_one(qat):
+    settings = {"device": "cuda", "data": None, "max_new_tokens": 8, "ternary_embeddings": True}
+    one, two = (report_of(qat(str(gpus), gpus=gpus, **settings))["metrics"]["kl_after"] for gpus in (1, 2))
+    assert two == pytest.approx(one, rel=0.25)

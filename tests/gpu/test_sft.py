@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from shared.tiny import save_tiny_model
 from tests.helpers import report_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -24,3 +25,12 @@ def test_the_gpu_trains_as_the_cpu_does(sft, tiny_model, name, rank, dtype, tole
 def test_two_gpus_train_as_one_does(sft, sharding):
     settings = {"device": "cuda", "dtype": "bf16"}
     assert losses(sft("two", gpus=2, sharding=sharding, **settings)) == pytest.approx(losses(sft(**settings)), rel=2e-2)
+
+
+def test_the_memory_estimate_holds(sft, tmp_path):
+    model = save_tiny_model(tmp_path / "model", hidden_size=2048, intermediate_size=8192, num_hidden_layers=8)
+    settings = {"model": model, "device": "cuda", "dtype": "bf16", "lr": 1e-5, "batch_size": 64}
+    torch.cuda.reset_peak_memory_stats()
+    sft(**settings)
+    estimate = report_of(sft("dry", dry_run=True, **settings))["metrics"]["memory_bytes"]
+    assert estimate / 3 < torch.cuda.max_memory_allocated() < estimate
