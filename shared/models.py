@@ -107,7 +107,7 @@ def model_for(settings: JobSettings, check_tokenizer: bool = True, **smoke_sizes
 
 def reopen_model(name: str, folder: Path, revision: str | None, trust_remote_code: bool) -> ModelSource:
     """The very model that another process has opened, which may be on a node with another cache."""
-    if revision and not folder.exists():
+    if revision:  # also where the folder exists: another rank may be half way through filling it
         folder = _download(name, SMALL_FILES + ["*.py"] * trust_remote_code, revision)
     return replace(open_model(str(folder), trust_remote_code, check_tokenizer=False), name=name, revision=revision)
 

@@ -1,6 +1,7 @@
 """RUNNER=k8s: one Job from the overlay's manifests, under a name of its own."""
 
 import os
+import re
 import secrets
 import shlex
 import subprocess
@@ -67,15 +68,18 @@ def manifests(submission: Submission, name: str) -> dict[str, Any]:
     container["args"] += [f"{flag(field)}={value.replace('$', '$$')}" for field, value in values.items()]
     limits = container["resources"]["limits"]
     gpus = max(getattr(submission.settings, name, 1) for name in ("gpus", "tp"))
-    limits.update({resource: gpus for resource in limits if resource.endswith("/gpu")})
+    for resource, amount in limits.items():  # the manifests give what one GPU's process may take
+        scaled = re.sub(r"^[\d.]+", lambda number: f"{float(number[0]) * gpus:.12g}", str(amount))
+        limits[resource] = gpus if resource.endswith("/gpu") else scaled
     container["image"] = submission.placement.get("IMAGE", container["image"])
     return found
 
 
 def _create_if_missing(manifest: Any, where: list[str]) -> Any:
-    options = "--output=yaml", "--filename=-"
-    held = _kubectl(*where, "get", "--ignore-not-found", *options, manifest=manifest)
-    return yaml.safe_load(held or _kubectl(*where, "create", *options, manifest=manifest))
+    held = _kubectl(
+        *where, "get", manifest["kind"], manifest["metadata"]["name"], "--ignore-not-found", "--output=yaml"
+    )
+    return yaml.safe_load(held or _kubectl(*where, "create", "--output=yaml", "--filename=-", manifest=manifest))
 
 
 def submit(submission: Submission) -> None:

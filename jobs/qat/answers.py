@@ -12,7 +12,7 @@ from jobs.qat.examples import Splits
 from jobs.qat.network import Network
 from jobs.qat.settings import QatSettings
 from shared import console
-from shared.cluster.collective import add_up, rank_count, rank_index
+from shared.cluster.collective import add_up, check_same_checkpoint, rank_count, rank_index
 from shared.data.example import Example
 from shared.run import Run
 from shared.storage import load_checkpoint, save_checkpoint
@@ -74,7 +74,9 @@ def with_answers(splits: Splits, teacher: Network, stop_ids: list[int], settings
             for place in console.track(places, "The teacher answers"):
                 if place not in waiting:
                     continue
-                if saved := load_checkpoint(run.checkpoint / f"answers-{place}.safetensors"):
+                saved = load_checkpoint(run.checkpoint / f"answers-{place}.safetensors")
+                check_same_checkpoint(bool(saved))
+                if saved:
                     written = {place: saved[1]["answers"]}
                 else:
                     ahead = dict(itertools.islice(waiting.items(), rank_count()))

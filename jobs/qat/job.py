@@ -88,7 +88,10 @@ def train_rank(
 
 def _train(settings: QatSettings, plan: Plan, teacher: Teacher, start: Path, splits: Splits, run: Run) -> Student:
     student = Student(container.read(start), teacher.config, teacher.compute)
-    batches = own_rows(make_batches(splits.train, settings.batch_tokens, settings.seed), rank_index(), rank_count())
+    batches = make_batches(splits.train, settings.batch_tokens, settings.seed)
+    if (rows := len(splits.train) / len(batches)) < rank_count():
+        console.warn(f"A step has about {rows:.0f} rows for {rank_count()} ranks, so some idle. Raise --batch-tokens.")
+    batches = own_rows(batches, rank_index(), rank_count())
     validation = own_rows(make_batches(splits.validation, settings.batch_tokens), rank_index(), rank_count())
     training = Training(settings, plan, teacher, student, batches, validation, run)
     train_head(training)

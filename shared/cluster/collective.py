@@ -6,6 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor, distributed
 
+from shared.errors import OutsideError
+
 # The supervisors notice a dead rank, so this only has to outlast the slowest honest wait, such as a checkpoint.
 PATIENCE = timedelta(hours=2)
 
@@ -43,6 +45,14 @@ def any_rank(*flags: bool) -> list[bool]:
     if rank_count() > 1:
         distributed.all_reduce(votes, group=_host_group())
     return [bool(vote) for vote in votes]
+
+
+def check_same_checkpoint(mark: int) -> None:
+    """A network file system can show a node an older state. Ranks that resumed from different ones would not notice."""
+    if rank_count() > 1:
+        distributed.all_reduce(bounds := torch.tensor([mark, -mark]), distributed.ReduceOp.MAX, _host_group())
+        if bounds.sum():
+            raise OutsideError("The nodes see different checkpoints in the run folder. Run the same command again.")
 
 
 def wait_for_all() -> None:

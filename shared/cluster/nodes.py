@@ -15,6 +15,7 @@ from shared.cluster.link import Link, Message, listen
 from shared.cluster.settings import ClusterSettings
 from shared.cluster.supervisor import run_ranks, telling
 from shared.errors import Ending, InputError, OutsideError, error_of
+from shared.files import sha256
 from shared.settings import flag
 
 _HELLO_SECONDS = 10
@@ -115,7 +116,7 @@ def _follow(settings: ClusterSettings, module: str) -> int:
         console.say(f"Node {settings.node_rank} has joined {settings.leader}, whose log shows the progress.")
         while "order" in (message := leader.receive()):
             with telling([leader]):
-                _check_shared_folder(message["order"], settings)
+                _check_same_files(message["order"], settings)
             console.say(f"Training with {settings.gpus} of the {settings.ranks} ranks")
             run_ranks(settings, module, message["order"], [leader], message["port"])
     if "ending" not in message:
@@ -137,7 +138,7 @@ def _join(settings: ClusterSettings) -> Link:
     raise OutsideError(f"Node 0 did not answer at {settings.leader} within --wait-minutes. Check that it is running.")
 
 
-def _check_shared_folder(order: Message, settings: ClusterSettings) -> None:
+def _check_same_files(order: Message, settings: ClusterSettings) -> None:
     deadline = time.monotonic() + min(_FOLDER_SECONDS, 60 * settings.wait_minutes)
     while not Path(order["marker"]).exists():
         if time.monotonic() > deadline:
@@ -146,3 +147,6 @@ def _check_shared_folder(order: Message, settings: ClusterSettings) -> None:
                 "Put --out on storage that every node has mounted at that path."
             )
         time.sleep(0.5)
+    for name, digest in order["files"].items():
+        if not Path(name).is_file() or sha256(Path(name)) != digest:
+            raise InputError(f"{name} is missing on node {settings.node_rank}, or is not node 0's. Copy it there.")

@@ -14,12 +14,13 @@ from select import select
 
 import psutil
 
-from shared import signals
+from shared import console, signals
 from shared.cluster.link import Link, Message, listen
 from shared.cluster.settings import TORCHRUN_VARIABLE, ClusterSettings
 from shared.errors import Ending, OutsideError, ending_of, error_of
 
 _LOOPBACK = "127.0.0.1"
+_SAME_SIGNAL_SECONDS = 2  # within these, a second signal is the first one passed on by Make or a scheduler
 _ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -75,15 +76,20 @@ def _watch(
     received: list[int],
 ) -> None:
     """Until all have finished. No rank leaves earlier, because another may still be reading from it."""
-    leads, stopping = settings.node_rank == 0, False
+    leads, stopping_since = settings.node_rank == 0, None
     unfinished = settings.gpus + len(peers) * leads
     while True:
         if received and len(ranks) < settings.gpus:
             raise signals.Interrupted(received[0])  # no step has begun, so there is nothing to save
-        if received and not stopping:
-            stopping = True  # the ranks save, for as long as that takes, and then report the interruption
+        if received and stopping_since is None:
+            stopping_since = time.monotonic()
+            console.say("Stopping once the step is saved. To leave without that, interrupt again in a few seconds.")
             for rank in ranks:
                 rank.send(signal=received[0])
+        if stopping_since is not None and len(received) > 1:
+            if time.monotonic() - stopping_since > _SAME_SIGNAL_SECONDS:
+                raise signals.Interrupted(received[0])  # the ranks may hang where no signal reaches them
+            del received[1:]
         for link in select([*ranks, *peers], [], [], 0.1)[0]:
             if "done" not in (message := link.receive()):
                 raise _failure(message, link in ranks, received)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shared import console
-from shared.cluster.collective import wait_for_all
+from shared.cluster.collective import check_same_checkpoint, wait_for_all
 from shared.errors import OutsideError
 from shared.files import write_json
 from shared.storage import load_pieces, save_pieces
@@ -40,6 +40,12 @@ def _tensors(folder: Path, kind: str, step: int, shard: int) -> dict[str, Tensor
 
 def read_progress(folder: Path, shards: int) -> Progress:
     """Where the run stands. It starts again if a file that it needs is damaged."""
+    progress = _read_progress(folder, shards)
+    check_same_checkpoint(2 * progress.step + progress.finished)
+    return progress
+
+
+def _read_progress(folder: Path, shards: int) -> Progress:
     if not (folder / _PROGRESS).exists():
         return Progress()
     try:

@@ -3,6 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,11 @@ def check_gpus(settings: ClusterSettings, compute: Compute) -> None:
         )
 
 
+def _is_weights(path: Path, source: ModelSource) -> bool:
+    """Whether the ranks read this input themselves."""
+    return path.is_absolute() and (path.parent == source.folder or path.suffix == ".gguf")
+
+
 def on_each_rank(
     train_rank: Callable[..., None], run: Run, source: ModelSource, compute: Compute, *arguments: Any
 ) -> None:
@@ -43,7 +49,8 @@ def on_each_rank(
         "job": run.job,
         "folder": str(run.folder.absolute()),
         "marker": str(marker.absolute()),
-        "model": [source.name, str(model.absolute()), source.revision],
+        "model": [source.name, str(model.absolute()), None if settings.smoke else source.revision],
+        "files": {name: mark for name, mark in run.inputs.items() if _is_weights(Path(name), source)},
         "device": compute.device.type,
         "dtype": "bf16" if compute.dtype == torch.bfloat16 else "fp32",
         "arguments": arguments,

@@ -51,7 +51,7 @@ def test_a_wheel_with_the_pinned_transformers_and_a_git_url_with_the_newest(repo
 
     # The dependencies stay, which saves installing torch twice.
     run(*pip, "uninstall", "--yes", "strop", "transformers")
-    run(*pip, "install", "--no-compile", f"strop @ git+{repository.as_uri()}")
+    run(*pip, "install", "--no-compile", f"git+{repository.as_uri()}")
     assert transformers_of_a_run() >= Version(PINS["transformers"])
     for job in ("sft", "draft", "live", "bench"):
         run(strop, job, "--smoke", cwd=tmp_path, PYTHONPATH="", STROP_CACHE=str(tmp_path / "no engines"))

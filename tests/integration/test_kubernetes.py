@@ -113,7 +113,8 @@ def test_bad_input_and_failed_checks_are_not_retried(namespace, exit_code):
 
 def test_the_gpu_limit_follows_the_jobs_gpus(namespace):
     submit(namespace, "CONFIG=fsdp-8b", job="sft")
-    assert namespace.placed_pods(1)[0]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "8"
+    limits = namespace.placed_pods(1)[0]["spec"]["containers"][0]["resources"]["limits"]
+    assert limits == {"nvidia.com/gpu": "8", "cpu": "64", "memory": "768Gi"}
 
 
 @pytest.mark.parametrize("job", ["sft", "draft", "qat"])
@@ -130,6 +131,7 @@ def test_each_node_gets_its_rank_and_the_leaders_name(namespace, tmp_path, job):
     [submitted] = namespace.items("jobs")
     assert submitted["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
     assert submitted["spec"]["backoffLimit"] == 4 * 3 - 1
+    assert submitted["spec"]["successPolicy"] == {"rules": [{"succeededIndexes": "0"}]}
     [selector] = re.findall(r"--selector=\S+", said)
     assert namespace.kubectl("get", "pods", selector, "--output=name").split() == [f"pod/{pods[0]['metadata']['name']}"]
 

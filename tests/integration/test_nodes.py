@@ -124,15 +124,19 @@ def test_a_stray_caller_and_a_node_replaced_while_idle_cost_the_run_nothing(node
     assert endings([leader, node(1, "sft", **sft_settings)], "passed") == [0, 0]
 
 
-def test_a_node_without_the_run_folder_says_so(node, tmp_path):
+@pytest.mark.parametrize(("marker", "message"), [("missing", "does not see /runs/a"), ("weights", "is not node 0's")])
+def test_a_node_without_the_run_folder_or_with_other_weights_says_so(node, tmp_path, marker, message):
+    (weights := tmp_path / "weights").write_text("older")
     with socket.create_server(("127.0.0.1", node.port)) as listener:
         follower, link = node(1, "sft", wait_minutes=0.01), Link(listener.accept()[0])
         assert link.receive()["node_rank"] == 1
         link.send(welcome=True)
-        link.send(order={"folder": "/runs/a", "marker": str(tmp_path / "missing")}, port=0)
+        link.send(
+            order={"folder": "/runs/a", "marker": str(tmp_path / marker), "files": {str(weights): "0" * 64}}, port=0
+        )
         assert link.receive()["ending"][0] == 2
         link.close()
-    assert endings([follower], "does not see /runs/a") == [2]
+    assert endings([follower], message) == [2]
 
 
 @pytest.mark.parametrize(("rank", "message"), [(0, "Node 1 did not reach"), (1, "Node 0 did not answer")])

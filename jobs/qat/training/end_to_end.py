@@ -44,7 +44,9 @@ def train_end_to_end(training: Training) -> None:
         return loss
 
     if saved:
-        done, best = saved[1]["step"], Best(_section(saved[0], "best"), saved[1]["history"])
+        # Copied, because on a network file system a mapping does not outlast the file's replacement.
+        kept = {name: data.clone() for name, data in _section(saved[0], "best").items()}
+        done, best = saved[1]["step"], Best(kept, saved[1]["history"])
         _restore(optimizer, saved[0])
     else:
         done, best = 0, Best({}, {"0": validate(0)})

@@ -14,7 +14,7 @@ from jobs.qat.plan import Plan
 from jobs.qat.settings import QatSettings
 from jobs.qat.student import Student
 from jobs.qat.training.objective import Objective, teacher_targets
-from shared.cluster.collective import rank_count, rank_index, wait_for_all
+from shared.cluster.collective import check_same_checkpoint, rank_count, rank_index, wait_for_all
 from shared.run import Run
 from shared.storage import load_checkpoint, save_checkpoint
 
@@ -48,7 +48,9 @@ class Training:
         return Objective(self.teacher, self.student, targets, taps, settings.alpha, settings.recompute)
 
     def saved(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
-        return load_checkpoint(self.run.checkpoint / f"{name}.safetensors")
+        saved = load_checkpoint(self.run.checkpoint / f"{name}.safetensors")
+        check_same_checkpoint(saved[1].get("step", 0) if saved else -1)
+        return saved
 
     def save(self, name: str, tensors: dict[str, Tensor], **notes: Any) -> None:
         """All ranks hold the same state, and none goes on or ends before it is on disk."""

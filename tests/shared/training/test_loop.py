@@ -1,7 +1,7 @@
 """The shared loop, through sft."""
 
-import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -76,16 +76,21 @@ def test_sharded_ranks_end_together_however_they_are_stopped_and_resume(sft, sft
     settings = {"model": tiny_model("tied"), "max_steps": 24, "save_minutes": 0, "lr": 1e-4, "eval_every": 5}
     folder, sharded = tmp_path / "run", {"gpus": 2, "sharding": "fsdp"}
 
-    for victim, number, code in [
-        ("rank", signal.SIGKILL, 1),
-        ("job", signal.SIGKILL, -9),
+    for how, number, code in [
+        ("twice, while a rank hangs", signal.SIGINT, 130),
+        ("once", signal.SIGKILL, -9),
     ]:
         process, before = start_strop("sft", **sft_settings | settings | sharded, out=folder), saved_step(folder)
         wait_for(lambda: saved_step(folder) > before + 1)  # noqa: B023
         family, ranks = psutil.Process(process.pid).children(recursive=True), ranks_of(process)
         addresses = {connection.laddr.ip for each in family for connection in each.net_connections()}
         assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
-        os.kill(process.pid if victim == "job" else ranks[1].pid, number)
+        if "hangs" in how:
+            ranks[1].suspend()
+            process.send_signal(number)
+            time.sleep(3)
+            assert process.poll() is None
+        process.send_signal(number)
         output = process.communicate(timeout=60)[0]  # which waits for the ranks too: they hold the same pipe
         assert process.returncode == code and "Traceback" not in output, output
     assert_same_training(sft(**settings | sharded), sft("one", **settings))
