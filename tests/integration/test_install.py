@@ -10,6 +10,7 @@ from tests.helpers import ROOT, report_of
 from tests.integration.programs import run
 
 PINS = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line)
+AS_A_USER = {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
 # The real model, on few tokens. The recipe and the sample data must have come along.
 QAT = (
     "qat --config smollm2-cpu --layers 7,8 --block-tokens 1024 --sensitivity-tokens 128 --steps 1 --max-new-tokens 8 "
@@ -36,7 +37,7 @@ def test_a_wheel_with_the_pinned_transformers_and_a_git_url_with_the_newest(repo
     pip, strop = [tmp_path / "venv/bin/pip", "--no-input"], tmp_path / "venv/bin/strop"
 
     def transformers_of_a_run():
-        run(strop, *QAT.split(), cwd=tmp_path, PYTHONPATH="")
+        run(strop, *QAT.split(), cwd=tmp_path, **AS_A_USER)
         report = report_of(tmp_path / "runs/qat/latest")
         assert report["metrics"]["kl_after"] < report["metrics"]["kl_before"]
         assert "sample:prompts.jsonl" in report["inputs"] and (tmp_path / "runs/qat/latest/model.gguf").exists()
@@ -54,4 +55,4 @@ def test_a_wheel_with_the_pinned_transformers_and_a_git_url_with_the_newest(repo
     run(*pip, "install", "--no-compile", f"git+{repository.as_uri()}")
     assert transformers_of_a_run() >= Version(PINS["transformers"])
     for job in ("sft", "draft", "live", "bench"):
-        run(strop, job, "--smoke", cwd=tmp_path, PYTHONPATH="", STROP_CACHE=str(tmp_path / "no engines"))
+        run(strop, job, "--smoke", cwd=tmp_path, **AS_A_USER, STROP_CACHE=str(tmp_path / "no engines"))
