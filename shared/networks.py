@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from shared.errors import InputError, OutsideError
+from shared.errors import InputError
 from shared.files import remove
 
 
@@ -44,10 +44,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
     remove(folder)
     # Saving refuses settings that loading accepts, such as a temperature without do_sample.
     generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
-    try:
-        model.save_pretrained(folder)
-    except SafetensorError as error:
-        raise OutsideError(f"Cannot write in {folder}: {error}. Free some disk space and run again.") from error
+    model.save_pretrained(folder)
     generation.to_json_file(folder / "generation_config.json")
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)

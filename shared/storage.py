@@ -16,7 +16,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shared import console
-from shared.errors import OutsideError
 from shared.files import atomic, remove
 
 CHECKPOINT_FORMAT = "1"
@@ -39,10 +38,7 @@ def scratch_tensor(folder: Path, shape: tuple[int, ...], dtype: torch.dtype) -> 
 def save_checkpoint(path: Path, tensors: dict[str, Tensor], **notes: Any) -> None:
     on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with atomic(path) as partial:
-        try:
-            save_file(on_cpu, partial, {"format": CHECKPOINT_FORMAT, "notes": json.dumps(notes)})
-        except SafetensorError as error:
-            raise OutsideError(f"Cannot write {path}: {error}. Free some disk space and run again.") from error
+        save_file(on_cpu, partial, {"format": CHECKPOINT_FORMAT, "notes": json.dumps(notes)})
 
 
 def save_pieces(stem: Path, tensors: Mapping[str, Tensor]) -> None:

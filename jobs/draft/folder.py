@@ -17,7 +17,7 @@ from jobs.draft.model import Drafter
 from jobs.draft.settings import DraftSettings
 from shared.data.decoding import read_text
 from shared.device import Compute
-from shared.errors import InputError, OutsideError
+from shared.errors import InputError
 from shared.files import remove, write_json
 from shared.models import ModelSource
 
@@ -99,11 +99,8 @@ def save_drafter(folder: Path, config: Any, tensors: dict[str, Tensor], dtype: t
     partial = folder.with_name(f"{folder.name}.partial")
     remove(partial)
     partial.mkdir()
-    try:
-        stored = {name: tensor.to(dtype).contiguous() for name, tensor in tensors.items()}
-        save_file(stored, partial / "model.safetensors", {"format": "pt"})
-    except SafetensorError as error:
-        raise OutsideError(f"Cannot write in {partial}: {error}. Free some disk space and run again.") from error
+    stored = {name: tensor.to(dtype).contiguous() for name, tensor in tensors.items()}
+    save_file(stored, partial / "model.safetensors", {"format": "pt"})
     name = str(dtype).removeprefix("torch.")
     # Readers on transformers 4 look for these three, and would fall back to defaults without a word.
     older = {"rope_theta": config.rope_parameters["rope_theta"], "rope_scaling": None, "torch_dtype": name}

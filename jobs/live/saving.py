@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from jobs.live.views import plain_name
-from shared.errors import InputError, OutsideError
+from shared.errors import InputError
 from shared.files import remove, write_json
 from shared.models import SMALL_FILES, ModelSource
 from shared.networks import load_model
@@ -34,10 +33,7 @@ def save_served(parameters: Mapping[str, Tensor], source: ModelSource, folder: P
                     "cpu", torch.promote_types(stored.dtype, served.dtype), copy=served.is_cuda or "lm_head" in name
                 )
                 widened |= served.ndim > 1 and tensors[name].dtype != stored.dtype
-        try:
-            save_file(tensors, folder / shard.name, {"format": "pt"})
-        except SafetensorError as error:
-            raise OutsideError(f"Cannot write in {folder}: {error}. Free some disk space and run again.") from error
+        save_file(tensors, folder / shard.name, {"format": "pt"})
         (folder / shard.name).chmod((folder / "config.json").stat().st_mode)
     if widened:
         config = json.loads((folder / "config.json").read_bytes())

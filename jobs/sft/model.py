@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from jobs.sft.settings import ADAPTER, MODEL, SftSettings
 from shared.device import Compute
-from shared.errors import OutsideError
 from shared.files import remove
 from shared.networks import load_model, save_model
 from shared.rounding import to_bf16
@@ -117,10 +115,7 @@ class Start:
         if adapter:
             remove(outputs[ADAPTER])
             adapter.peft_config["default"].base_model_name_or_path = base_name
-            try:
-                adapter.save_pretrained(outputs[ADAPTER], save_embedding_layers=False)
-            except SafetensorError as error:
-                raise OutsideError(f"Cannot write in {folder}: {error}. Free some disk space and run again.") from error
+            adapter.save_pretrained(outputs[ADAPTER], save_embedding_layers=False)
             if tokenizer is not None:
                 tokenizer.save_pretrained(outputs[ADAPTER])
             model = _merged(adapter, dtype)

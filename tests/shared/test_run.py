@@ -1,18 +1,22 @@
 import errno
+import resource
 import subprocess
 import sys
 import types
 
 import pytest
+import torch
+from safetensors import SafetensorError
 
 from shared.cluster.settings import ClusterSettings
 from shared.entry import run_job
-from shared.errors import InputError, OutsideError
+from shared.errors import InputError, OutsideError, ending_of
 from shared.files import atomic
 from shared.report import Check, Report
 from shared.run import open_run
 from shared.run_folder import AlreadyFinishedError
 from shared.settings import JobSettings
+from shared.storage import save_checkpoint
 from tests.helpers import ROOT, report_of
 
 
@@ -140,3 +144,15 @@ def test_a_run_from_before_a_setting_existed_had_its_default(tmp_path):
     for settings, error in [({"leader": "elsewhere"}, AlreadyFinishedError), ({"nodes": 2}, InputError)]:
         with pytest.raises(error), open_run("demo", ClusterSettings(out=str(tmp_path), **settings), {}, "CPU", []):
             pass
+
+
+def test_a_full_disk_under_a_rust_library_is_one_message_too(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(SafetensorError) as failure:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        try:
+            save_checkpoint(tmp_path / "state", {"weight": torch.zeros(1000)})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    code, message = ending_of(failure.value)
+    assert code == 1 and "Free some disk space" in message and not any(tmp_path.iterdir())
