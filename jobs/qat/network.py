@@ -16,6 +16,7 @@ from jobs.qat.gguf.codecs import row_chunks
 from jobs.qat.gguf.layout import FINAL_NORM, Slot, find_slots
 from jobs.qat.gguf.rotation import EMBEDDING, HEAD
 from shared.device import Compute
+from shared.memory import return_freed_memory
 
 # Each block is two residual halves: a token mixer (attention or a recurrence), then an MLP. These norms open them.
 MIXER_NORM, MLP_NORM = "input_layernorm", "post_attention_layernorm"
@@ -123,6 +124,8 @@ class Network(ABC):
         for layer in range(start, self.depth):
             if recompute and torch.is_grad_enabled():
                 hidden = checkpoint(run, layer, hidden, use_reentrant=False, preserve_rng_state=False)
+                if hidden.is_cpu:
+                    return_freed_memory()  # the kept states split the heap, so it would grow with every layer
             else:
                 hidden = run(layer, hidden)
             if layer in taps:
