@@ -72,7 +72,7 @@ QUICK_DRAFT = {
     "timed_prompts": 1,
     "min_acceptance": 1,
 }
-QUICK_LIVE = {"max_steps": 2, "lr": 3e-4, "rank": 8, "eval_rows": 1, "samples": 1, "sample_tokens": 2}
+QUICK_LIVE = {"dtype": "fp32", "max_steps": 2, "lr": 3e-4, "rank": 8, "eval_rows": 1, "samples": 1, "sample_tokens": 2}
 QUICK_BENCH = {
     "device": "cpu",
     "dtype": "fp32",

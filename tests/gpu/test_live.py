@@ -29,5 +29,6 @@ def test_the_smoke_run_steps_and_rolls_back_a_second_process(tmp_path, monkeypat
 def test_a_real_engine_serves_the_update_in_scoring_and_in_decoding(tiny_model, tmp_path, engine):
     if not find_python(engine, on_gpu=True):
         pytest.skip(f"run `python -m shared.engines.install {engine}` first")
-    assert strop("live", engine=engine, model=tiny_model("qwen3"), device="cuda", out=tmp_path, **QUICK_LIVE) == 0
+    settings = QUICK_LIVE | {"device": "cuda", "dtype": "auto"}
+    assert strop("live", engine=engine, model=tiny_model("qwen3"), out=tmp_path, **settings) == 0
     assert set(statuses(tmp_path).values()) == {"passed"}

@@ -33,6 +33,13 @@ def test_a_run_trains_the_server_saves_its_weights_and_can_be_undone(live, engin
     assert engine.holds(engine.loaded) and engine.version == "default"
 
 
+def test_bf16_compute_learns_as_much_as_fp32(live):
+    wide = live("wide")
+    live(rollback=wide)
+    losses = [report_of(folder)["metrics"]["server_loss_after"] for folder in (wide, live("narrow", dtype="bf16"))]
+    assert losses[1] == pytest.approx(losses[0], abs=0.05)
+
+
 def test_a_second_run_goes_on_with_the_optimiser_and_is_undone_first(live, engine, capsys):
     both, unbroken = live("both", max_steps=4), engine.weights()
     live("both", max_steps=4, overwrite=True, expect=2)
