@@ -31,6 +31,7 @@ def free_memory() -> None:
     """Between stages, of which the next needs what the last one held."""
     gc.collect()
     torch.cuda.empty_cache()
+    return_freed_memory()
 
 
 def return_freed_memory() -> None:

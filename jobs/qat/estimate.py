@@ -35,7 +35,9 @@ def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Co
     widest, trained = max(width, config.intermediate_size), block * len(plan.layers)
     file = sum(kind.size(shape) for kind, shape in plan.specs.values())
     head, tokens = config.vocab_size * width, max(settings.batch_tokens // settings.ranks, settings.max_length)
-    logits = 16 * min(LOGITS_AT_ONCE[compute.device.type], tokens * config.vocab_size)
+    on_gpu = compute.device.type == "cuda"
+    # A chunk of logits stands four times in fp32. On a CPU, the heap keeps about thrice that again in freed chunks.
+    logits = 16 * (1 if on_gpu else 4) * min(LOGITS_AT_ONCE[compute.device.type], tokens * config.vocab_size)
     activations = item * tokens * (5 * widest + 12 * width)
 
     initialising = 4 * (fishers + 6 * widest**2 + 3 * block)
@@ -45,7 +47,6 @@ def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Co
     end_to_end = held * (12 * block + activations) + 8 * tokens * width * depth + moving + logits
     evaluating = 2 * 4 * head + 12 * block + logits
     stage = max(initialising, block_training, end_to_end if settings.steps else 0)
-    on_gpu = compute.device.type == "cuda"
     resident = file if on_gpu and file <= GPU_SHARE * _gpu_bytes(compute) else trained / 4
 
     step_tokens = settings.steps * settings.batch_tokens

@@ -72,6 +72,7 @@ def _distil(settings: QatSettings, source: ModelSource, compute: Compute) -> int
         written = checks.check_written(container.read(candidate), student)
         del student  # the judge reads its own from disk
         teacher.release_head()
+        free_memory()
         report = Judge(settings, source, plan, splits, compute, run).judge(start, candidate, written)
         if (tokens := _tokens(splits)) < (wanted := settings.training_tokens()):
             report.notes.append(f"The data has {tokens:,} of the {wanted:,} training tokens asked for.")
@@ -94,9 +95,9 @@ def _train(settings: QatSettings, plan: Plan, teacher: Teacher, start: Path, spl
     batches = own_rows(batches, rank_index(), rank_count())
     validation = own_rows(make_batches(splits.validation, settings.batch_tokens), rank_index(), rank_count())
     training = Training(settings, plan, teacher, student, batches, validation, run)
-    train_head(training)
-    train_blocks(training)
-    train_end_to_end(training)
+    for stage in (train_head, train_blocks, train_end_to_end):
+        free_memory()
+        stage(training)
     return student
 
 

@@ -18,6 +18,7 @@ from jobs.qat.teacher import Teacher
 from shared import console
 from shared.data.example import Example
 from shared.device import Compute
+from shared.memory import free_memory
 from shared.models import ModelSource
 from shared.plots import Plot
 from shared.report import Check, Report, Table
@@ -77,6 +78,7 @@ class Judge:
         result = students.pop("after")
         students.clear()  # the samples need their room on the GPU
         teacher.release_head()
+        free_memory()
         self._check(report, result, scores)
         if report.passed:  # a broken network may not be able to write
             self._sample(report, result)

@@ -21,6 +21,7 @@ from jobs.qat.gguf.vocabulary import TOKENS
 from jobs.qat.student import Student
 from shared.data.example import Example
 from shared.errors import OutsideError
+from shared.losses import LOGITS_AT_ONCE
 from shared.report import Check, environment
 
 VERSION = "0.3.38"
@@ -104,6 +105,14 @@ def check_loads(file: Gguf, scratch: Path) -> Check:
     return Check.at_most("llama_cpp", int((~logits.isfinite()).sum()), 0, "logits from llama.cpp that are not finite")
 
 
+def _mean_kl(normed: torch.Tensor, head: torch.Tensor, logits: torch.Tensor) -> float:
+    total, rows = 0.0, max(1, LOGITS_AT_ONCE["cpu"] // len(head))
+    for states, theirs in zip(normed.split(rows), logits.split(rows), strict=True):
+        ours = (states @ head.T).log_softmax(-1).cpu()
+        total += (ours.exp() * (ours - theirs.log_softmax(-1))).sum().item()
+    return total / len(logits)
+
+
 @torch.no_grad()
 def check_runtime(
     student: Student, tokenizer: Any, examples: list[Example], kl: float, question: str | None, scratch: Path
@@ -127,9 +136,8 @@ def check_runtime(
 
     last = student.depth - 1
     finals = [student.run_from(0, student.embed(torch.tensor([ids])), {last})[last][0] for ids in rows]
-    ours = (student.normed(torch.cat(finals)) @ student.head.T).log_softmax(-1).cpu()
-    gap = (ours.exp() * (ours - logits.log_softmax(-1))).sum(-1).mean().item()
-    detail = f"KL from our evaluation of the file to llama.cpp's, over {len(ours)} tokens"
+    gap = _mean_kl(student.normed(torch.cat(finals)), student.head, logits)
+    detail = f"KL from our evaluation of the file to llama.cpp's, over {len(logits)} tokens"
     checks = [Check.at_most("llama_cpp", gap, _GAP_FLOOR + _GAP_PER_KL * min(kl, 1.0), detail)]
     if "ids" in reply:
         same = reply["ids"] == tokenizer.encode(request["text"], add_special_tokens=False)
