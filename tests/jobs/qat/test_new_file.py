@@ -81,9 +81,11 @@ def test_end_to_end_steps_are_kept_only_where_they_help(qat):
     assert report_of(helpful)["metrics"]["kl_after"] < report_of(none)["metrics"]["kl_after"]
 
 
-def test_alpha_trades_kl_for_distance(qat):
-    low, high = (report_of(qat(f"alpha-{alpha}", alpha=alpha, steps=20))["metrics"] for alpha in (0, 100))
-    assert high["distance_after"] < low["distance_after"]
+def test_alpha_pulls_the_states_towards_the_teachers(qat):
+    # Both start their steps from one state, and go far enough that the effect (4%) outweighs a CPU's rounding.
+    settings = {"block_epochs": 0, "steps": 40, "lr": 0.02}
+    low, high = (report_of(qat(f"alpha-{alpha}", alpha=alpha, **settings))["metrics"] for alpha in (0, 100))
+    assert high["distance_after"] < 0.98 * low["distance_after"]
 
 
 def test_recomputing_changes_no_byte(qat, finished_qat):
