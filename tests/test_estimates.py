@@ -59,7 +59,10 @@ def test_a_large_recipe_fits_the_gpu_that_it_names(tmp_path, job, recipe, config
 def model(tmp_path_factory):
     """Of 60 million weights, so that they count for more than the libraries."""
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4, "initializer_range": 0.02}
-    return save_tiny_model(tmp_path_factory.mktemp("model"), num_attention_heads=16, **sizes)
+    folder = save_tiny_model(tmp_path_factory.mktemp("model"), num_attention_heads=16, **sizes)
+    # In bf16, like a real checkpoint. Weights that need no conversion stay mapped, and `measure` leaves those out.
+    transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16").save_pretrained(folder)
+    return folder
 
 
 def assert_estimate_holds(job, folder, **settings):
