@@ -44,6 +44,7 @@ def assembled(network: Network, scratch: Path) -> Iterator[Any]:
     torch.cuda.empty_cache()  # or what training has freed would count as taken
     room = _GPU_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
     for layer, block in enumerate(model.model.layers):
+        network.release_blocks(layer)
         weights = network.block(layer)
         room -= sum(weight.nbytes for weight in weights.values())
         if device.type == "cpu":

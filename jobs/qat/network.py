@@ -20,6 +20,7 @@ from shared.memory import return_freed_memory
 
 # Each block is two residual halves: a token mixer (attention or a recurrence), then an MLP. These norms open them.
 MIXER_NORM, MLP_NORM = "input_layernorm", "post_attention_layernorm"
+_RELEASE_EVERY = 4  # layers; released pages are slow to get back
 
 Weights = dict[str, Tensor]
 # Tensors in training by GGUF name, each as a function that builds it in the file's layout.
@@ -75,6 +76,11 @@ class Network(ABC):
     def block(self, layer: int, overrides: Overrides | None = None) -> Weights:
         return {slot.parameter: self._resolve(slot, overrides) for slot in self.layer_slots(layer)}
 
+    def release_blocks(self, layer: int) -> None:
+        """For a loop that keeps something of each layer. That splits the heap, which then holds every freed block."""
+        if self.compute.device.type == "cpu" and layer % _RELEASE_EVERY == 0:
+            return_freed_memory()
+
     def embed(self, ids: Tensor) -> Tensor:
         return self.table_rows(self.slots[EMBEDDING], ids.flatten()).view(*ids.shape, -1)
 
@@ -118,14 +124,14 @@ class Network(ABC):
         """
 
         def run(layer: int, hidden: Tensor) -> Tensor:
+            if torch.is_grad_enabled():
+                self.release_blocks(layer)
             return self.run_block(layer, self.block(layer, overrides), hidden)
 
         outputs = {}
         for layer in range(start, self.depth):
             if recompute and torch.is_grad_enabled():
                 hidden = checkpoint(run, layer, hidden, use_reentrant=False, preserve_rng_state=False)
-                if hidden.is_cpu:
-                    return_freed_memory()  # the kept states split the heap, so it would grow with every layer
             else:
                 hidden = run(layer, hidden)
             if layer in taps:

@@ -1,12 +1,25 @@
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
+import psutil
 import pytest
+import torch
 
 from benchmarks.peak import measure
+from jobs.qat.assembly import assembled
+from jobs.qat.plan import make_plan
+from jobs.qat.settings import QatSettings
+from jobs.qat.start import write_start
+from jobs.qat.teacher import Teacher
+from shared.memory import free_memory, keeping_freed_memory
+from shared.models import open_model
 from shared.tiny import save_tiny_model
-from tests.helpers import flags, report_of
+from tests.helpers import CPU, flags, open_student, report_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+SIZES = {"hidden_size": 512, "intermediate_size": 1280}
+BLOCK_BYTES = 9.4e6  # in fp32
 
 
 def test_the_estimate_covers_a_large_vocabulary(qat, qat_settings, tmp_path):
@@ -18,13 +31,43 @@ def test_the_estimate_covers_a_large_vocabulary(qat, qat_settings, tmp_path):
 
 def test_four_times_the_depth_adds_under_30_percent(qat, qat_settings, tmp_path):
     # The 48 extra layers are 450 MB in fp32, so holding them would show well beyond the limit.
-    sizes = {"hidden_size": 512, "intermediate_size": 1280}
     settings = {"block_tokens": 256, "sensitivity_tokens": 64, "steps": 1, "eval_rows": 2, "validation_rows": 1}
     settings |= {"samples": 1, "sample_tokens": 2, "max_length": 32}
     peaks = []
     for depth in (16, 64):
-        settings["model"] = save_tiny_model(tmp_path / f"model-{depth}", num_hidden_layers=depth, **sizes)
+        settings["model"] = save_tiny_model(tmp_path / f"model-{depth}", num_hidden_layers=depth, **SIZES)
         peaks.append(measure(["qat", *flags(**qat_settings | settings, out=tmp_path / str(depth))])[1])
     print(f"peak anonymous bytes at depth 16 and 64: {peaks}")
     assert peaks[1] < 1.3 * peaks[0]
     assert peaks[1] < report_of(qat(dry_run=True, **settings))["metrics"]["memory_bytes"] < 2 * peaks[1]
+
+
+def anonymous_bytes():
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
+def growth_over_all_layers(file, model):
+    student = open_student(file, model)
+    with keeping_freed_memory():  # it leaves glibc serving blocks from the heap, as in a long run
+        student.run_from(student.depth - 1, torch.randn(4, 32, 512, requires_grad=True), [])
+    growth = {}
+    for attempt in range(3):  # where blocks fall in the heap is partly chance
+        free_memory()
+        before = anonymous_bytes()
+        with assembled(student, file.parent):
+            growth[f"assembly {attempt}"] = anonymous_bytes() - before
+    free_memory()
+    before, last = anonymous_bytes(), student.depth - 1
+    student.run_from(0, torch.randn(4, 32, 512, requires_grad=True), [last])[last].sum().backward()
+    return growth | {"backward": anonymous_bytes() - before}
+
+
+def test_freed_blocks_do_not_pile_up_in_the_heap(tmp_path):
+    model = save_tiny_model(tmp_path / "model", num_hidden_layers=64, **SIZES)
+    source = open_model(str(model))
+    write_start(make_plan(QatSettings(layers="0,1"), source), Teacher(source, CPU), tmp_path / "start.gguf")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        growth = fresh.submit(growth_over_all_layers, tmp_path / "start.gguf", model).result()
+    print(growth)
+    assert max(growth.values()) < 8 * BLOCK_BYTES, growth
