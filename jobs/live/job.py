@@ -17,7 +17,7 @@ from jobs.live.lessons import Lesson, Reader
 from jobs.live.matching import check_earlier_run, check_same_model
 from jobs.live.results import HEADLINE, add_lessons, add_updates, observe
 from jobs.live.saving import check_saved, save_served
-from jobs.live.served import Served, attach, recovering_if_killed, start
+from jobs.live.served import Served, attach, check_served_dtype, recovering_if_killed, start
 from jobs.live.settings import MODEL, OPTIMIZER, LiveSettings
 from jobs.live.views import check_architecture, model_on
 from shared import console
@@ -67,6 +67,8 @@ def _live(
     if served:
         check_same_model(served.shared.manifest["model"], source, settings)
         check_earlier_run(served, settings)
+    else:
+        check_served_dtype(settings, source, settings.chosen_engine(compute.device.type == "cuda"))
     context = (served and served.engine.context) or source.config.max_position_embeddings
     encoder = Encoder(source.tokenizer, source.config.vocab_size, end_texts=True)
     reader = Reader(settings, encoder, min(settings.max_length, context - _ROOM_IN_CONTEXT), scratch)

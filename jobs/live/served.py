@@ -124,6 +124,13 @@ def attach(settings: LiveSettings, url: str, folder: Path | None = None) -> Iter
         yield served
 
 
+def check_served_dtype(settings: LiveSettings, source: ModelSource, engine: str) -> None:
+    """vLLM would start, and die of its first request."""
+    linear = "linear_attention" in (getattr(source.config, "layer_types", None) or ())
+    if engine == "vllm" and linear and settings.dtype == "fp32" and "--dtype" not in settings.engine_args:
+        raise InputError(f"vLLM cannot serve the linear attention of {source.name} in fp32. Leave out --dtype.")
+
+
 @contextmanager
 def start(settings: LiveSettings, source: ModelSource, compute: Compute, log: Path) -> Iterator[Served]:
     name, port = settings.chosen_engine(compute.device.type == "cuda"), choose_port(settings)

@@ -1,6 +1,7 @@
 """Starting an engine on loopback, and stopping it with all its children however the job ends."""
 
 import os
+import re
 import shlex
 import signal
 import socket
@@ -53,6 +54,8 @@ _WITHHELD = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "HF_TOKEN", "VLLM_API_KEY"
 # Reads until this process has gone, which is the one thing that kill -9 cannot prevent.
 _WATCHDOG = "import os, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), 9)"
 _STOP_SECONDS = 15
+# The last line of a traceback, also behind an engine's own prefix.
+_EXCEPTION = re.compile(r"(?:^|\] )([\w.]*(?:Error|Exception): .{1,400})", re.MULTILINE)
 
 
 @dataclass
@@ -63,6 +66,7 @@ class Server:
     process: subprocess.Popen[bytes]
     watchdog: subprocess.Popen[bytes] | None = None
     kept: bool = False
+    log_start: int = 0  # a resumed run appends to its log
 
     def detach(self) -> None:
         """Leave it running when the job ends."""
@@ -73,9 +77,13 @@ class Server:
 
     def failure(self, what: str) -> OutsideError:
         with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - 4000))
-            tail = "\n".join(file.read().decode(errors="replace").splitlines()[-25:])
-        return OutsideError(f"{self.name} {what}. The end of {self.log}:\n{tail}")
+            file.seek(max(self.log_start, self.log.stat().st_size - 2**20))
+            text = file.read().decode(errors="replace")
+        tail = "\n".join(text[-4000:].splitlines()[-25:])
+        # An engine's shutdown often pushes the cause out of the log's end.
+        raised = [each for each in dict.fromkeys(_EXCEPTION.findall(text)) if each not in tail][-5:]
+        earlier = "".join(f"\nBefore that, it raised {each}" for each in raised)
+        return OutsideError(f"{self.name} {what}. The end of {self.log}:\n{tail}{earlier}")
 
     def check_alive(self) -> None:
         if self.process.poll() is not None:
@@ -114,10 +122,11 @@ def supervised(
     name: str, command: Sequence[str], environment: Mapping[str, str], url: str, log: Path
 ) -> Iterator[Server]:
     with log.open("ab") as file:
+        log_start = file.tell()
         process = subprocess.Popen(
             command, stdin=DEVNULL, stdout=file, stderr=file, env=environment, start_new_session=True
         )
-    server = Server(name, url, log, process)
+    server = Server(name, url, log, process, log_start=log_start)
     try:
         watch = [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(process.pid)]
         server.watchdog = subprocess.Popen(watch, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)

@@ -96,10 +96,10 @@ def test_smollm2_is_taught_a_sentence_and_kept_from_ruin(engine, tmp_path):
             assert private_bytes() - before < 0.2 * sum(x.nbytes for x in parameters)
 
 
-@pytest.fixture(scope="module", params=[("sglang", "qwen3"), ("vllm", "qwen35")], ids="-".join)
+@pytest.fixture(scope="module", params=[("sglang", "qwen3", "fp32"), ("vllm", "qwen35", "auto")], ids="-".join)
 def tiny(request, tiny_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    with kept_serving(request.param[0], folder, model=tiny_model(request.param[1]), **QUICK_LIVE) as place:
+    folder, (engine, model, dtype) = tmp_path_factory.mktemp("served"), request.param
+    with kept_serving(engine, folder, model=tiny_model(model), **QUICK_LIVE | {"dtype": dtype}) as place:
         assert "failed" not in statuses(folder / "first").values()
         yield place
 

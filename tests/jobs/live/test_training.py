@@ -16,7 +16,7 @@ from shared.data.example import Example
 from shared.errors import InputError
 from shared.networks import load_model
 from shared.rounding import StochasticRounding
-from tests.helpers import CPU
+from tests.helpers import CPU, strop
 
 ROW = Example.of([5, 9, 7, 5, 9, 11], [20, 21, 22, 2])
 FUSED = {
@@ -163,3 +163,8 @@ def test_weights_that_have_no_plain_view_are_refused_by_name(tmp_path, monkeypat
     export(torch.nn.Sequential(layer), "vllm", "tiny", tmp_path / "share")
     with pytest.raises(InputError, match=message):
         Shared(tmp_path, read_manifest(tmp_path / "share"))
+
+
+def test_qwen35_in_fp32_is_refused_before_vllm_starts(tiny_model, tmp_path, capsys):
+    assert strop("live", engine="vllm", model=tiny_model("qwen35"), dtype="fp32", out=tmp_path / "run") == 2
+    assert "Leave out --dtype" in capsys.readouterr().err and not (tmp_path / "run").exists()

@@ -26,6 +26,15 @@ def test_a_server_that_dies_shows_the_end_of_its_log(start):
         server.wait_until_ready(30)
 
 
+def test_the_cause_of_a_death_is_shown_from_under_the_noise_of_the_shutdown(start, tmp_path):
+    (tmp_path / "log").write_text("ValueError: of an earlier start\n")
+    code = "print('(Core) ERROR [core.py:1] AssertionError: needs BF16\\n' * 2 + 'leaked\\n' * 1000)"
+    with pytest.raises(OutsideError) as raised, start(code) as server:
+        server.wait_until_ready(30)
+    assert str(raised.value).endswith("leaked\n\nBefore that, it raised AssertionError: needs BF16")
+    assert "earlier start" not in str(raised.value)
+
+
 def test_a_server_that_never_gets_ready_is_stopped_with_its_children(start, tmp_path):
     with pytest.raises(OutsideError, match="not ready"), start(WITH_A_CHILD) as server:
         child = int(wait_for((tmp_path / "log").read_text))
