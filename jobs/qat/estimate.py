@@ -40,7 +40,8 @@ def estimate(settings: QatSettings, source: ModelSource, plan: Plan, compute: Co
     logits = 16 * (1 if on_gpu else 4) * min(LOGITS_AT_ONCE[compute.device.type], tokens * config.vocab_size)
     activations = item * tokens * (5 * widest + 12 * width)
 
-    initialising = 4 * (fishers + 6 * widest**2 + 3 * block)
+    # A CPU's heap keeps the solver's freed matrices too.
+    initialising = 4 * (1 if on_gpu else 1.5) * (fishers + 6 * widest**2 + 3 * block)
     block_training = 32 * block + activations
     held = 1 if settings.recompute else depth - plan.layers[0]
     moving = trained * (20 / plan.format.group + 16 * bool(settings.end_to_end_code_lr))
