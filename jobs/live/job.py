@@ -62,13 +62,15 @@ def _live(
     scratch: Path,
     stack: ExitStack,
 ) -> int:
+    on_gpu = compute.device.type == "cuda"
+    engine = settings.chosen_engine(on_gpu)
     # Whatever can be refused without starting an engine is refused before the run folder is touched.
     check_architecture(source.config)
     if served:
         check_same_model(served.shared.manifest["model"], source, settings)
         check_earlier_run(served, settings)
     else:
-        check_served_dtype(settings, source, settings.chosen_engine(compute.device.type == "cuda"))
+        check_served_dtype(settings, source, engine)
     context = (served and served.engine.context) or source.config.max_position_embeddings
     encoder = Encoder(source.tokenizer, source.config.vocab_size, end_texts=True)
     reader = Reader(settings, encoder, min(settings.max_length, context - _ROOM_IN_CONTEXT), scratch)
@@ -80,8 +82,6 @@ def _live(
         report.checks += [Check(name, "skipped", reason) for name in SERVER_CHECKS[:2]]
         report.add_rows(reader.tallies)
         return finish_dry_run("live", settings, reader.fingerprint, str(compute), report)
-    on_gpu = compute.device.type == "cuda"
-    engine = settings.chosen_engine(on_gpu)
     no_engine = settings.smoke and not settings.dry_run and lesson and not find_python(engine, on_gpu)
     if not (served or no_engine):
         require_python(engine, on_gpu)

@@ -22,7 +22,18 @@ from shared.engines.client import Client
 from shared.engines.install import install
 from shared.models import open_model
 from shared.settings import DEFAULT_MODEL
-from tests.helpers import QUICK_LIVE, ROOT, flags, report_of, start_strop, statuses, strop, wait_for, write_rows
+from tests.helpers import (
+    QUICK_LIVE,
+    ROOT,
+    flags,
+    private_bytes,
+    report_of,
+    start_strop,
+    statuses,
+    strop,
+    wait_for,
+    write_rows,
+)
 
 QUESTION, SENTENCE = "What is the name of our night train?", "Our night train is called the Copper Heron."
 ROW = Example.of([5, 9, 7, 5, 9, 11], [20, 21, 22, 2])
@@ -59,10 +70,6 @@ def state(place):
     with attached(place) as served:
         # Scored from its first token, a row takes nothing from the prefix cache, which rounds differently.
         return digest(served.shared.tensors), served.engine.logprobs(Example.of(ROW.ids[:1], ROW.ids[1:]))
-
-
-def private_bytes():
-    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])

@@ -2,7 +2,6 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-import psutil
 import pytest
 import torch
 
@@ -15,7 +14,7 @@ from jobs.qat.teacher import Teacher
 from shared.memory import free_memory, keeping_freed_memory
 from shared.models import open_model
 from shared.tiny import save_tiny_model
-from tests.helpers import CPU, flags, open_student, report_of
+from tests.helpers import CPU, flags, open_student, private_bytes, report_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SIZES = {"hidden_size": 512, "intermediate_size": 1280}
@@ -42,11 +41,6 @@ def test_four_times_the_depth_adds_under_30_percent(qat, qat_settings, tmp_path)
     assert peaks[1] < report_of(qat(dry_run=True, **settings))["metrics"]["memory_bytes"] < 2 * peaks[1]
 
 
-def anonymous_bytes():
-    memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
-
-
 def growth_over_all_layers(file, model):
     student = open_student(file, model)
     with keeping_freed_memory():  # it leaves glibc serving blocks from the heap, as in a long run
@@ -54,13 +48,13 @@ def growth_over_all_layers(file, model):
     growth = {}
     for attempt in range(3):  # where blocks fall in the heap is partly chance
         free_memory()
-        before = anonymous_bytes()
+        before = private_bytes()
         with assembled(student, file.parent):
-            growth[f"assembly {attempt}"] = anonymous_bytes() - before
+            growth[f"assembly {attempt}"] = private_bytes() - before
     free_memory()
-    before, last = anonymous_bytes(), student.depth - 1
+    before, last = private_bytes(), student.depth - 1
     student.run_from(0, torch.randn(4, 32, 512, requires_grad=True), [last])[last].sum().backward()
-    return growth | {"backward": anonymous_bytes() - before}
+    return growth | {"backward": private_bytes() - before}
 
 
 def test_freed_blocks_do_not_pile_up_in_the_heap(tmp_path):
