@@ -1,5 +1,6 @@
 """What every job's `__main__` does: parse the settings, then import and run the job, and map failures to exit codes."""
 
+import gc
 import importlib
 import os
 import sys
@@ -10,10 +11,12 @@ from shared.cluster.settings import ClusterSettings, flags_from_torchrun
 from shared.errors import EXIT_CHECK, ending_of
 from shared.flags import parse_settings
 from shared.settings import JobSettings
+from shared.threads import configure_threads
 
 
 def run_job(job: str, kind: type[JobSettings], module: str, argv: Sequence[str] | None = None) -> int:
     """`module` has the job's `run(settings)`, which returns the exit code."""
+    configure_threads()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -37,7 +40,11 @@ def _run(job: str, kind: type[JobSettings], module: str, argv: Sequence[str]) ->
         settings = settings.model_copy(update={"device": "auto" if has_gpu() else "cpu"})
 
     def run() -> int:
-        return int(importlib.import_module(module).run(settings))
+        job_module = importlib.import_module(module)
+        # Importing torch and transformers makes a million lasting objects, which each collection would walk.
+        gc.collect()
+        gc.freeze()
+        return int(job_module.run(settings))
 
     if isinstance(settings, ClusterSettings) and settings.nodes > 1 and not settings.dry_run:
         from shared.cluster.nodes import run_on_node

@@ -4,7 +4,6 @@ Usage: llama_cpp_probe.py MODEL FOLDER. It reads FOLDER/request.json and writes 
 """
 
 import json
-import os
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -17,7 +16,7 @@ def probe(model: Path, request: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     from llama_cpp import Llama
 
     context = max(len(ids) for ids in request["rows"]) + 256
-    threads = request.get("threads") or os.cpu_count()
+    threads = request["threads"]
     options = {"n_ctx": context, "n_threads": threads, "n_threads_batch": threads, "n_gpu_layers": -1}
     with closing(Llama(str(model), logits_all=True, verbose=True, **options)) as llama:
         logits = []

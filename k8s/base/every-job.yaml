@@ -45,7 +45,7 @@ spec:
             - name: JOB_UID
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
-            # torch would start a thread for each of the node's cores.
+            # A sandboxed or pinned pod has no cgroup quota for the job to find.
             - name: OMP_NUM_THREADS
               valueFrom:
                 resourceFieldRef: {resource: limits.cpu}
