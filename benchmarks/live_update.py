@@ -19,6 +19,7 @@ from jobs.live.saving import save_served
 from jobs.live.served import Served, start
 from jobs.live.settings import LiveSettings
 from jobs.live.views import model_on
+from shared.data.built_in import BuiltIn
 from shared.data.encoder import Encoder
 from shared.device import choose_compute
 from shared.flags import parse_settings
@@ -41,7 +42,8 @@ def reload(served: Served, folder: Path) -> None:
 def main(scratch: Path) -> None:
     settings = parse_settings("live", LiveSettings, sys.argv[1:])
     source, compute = open_model(settings.model), choose_compute(settings.device, settings.dtype)
-    lesson = Reader(settings, Encoder(source.tokenizer, source.config.vocab_size), settings.max_length, scratch).data()
+    encoder = Encoder(source.tokenizer, source.config.vocab_size)
+    lesson = Reader(settings, encoder, settings.max_length, scratch, BuiltIn()).data()
     assert lesson
     with start(settings, source, compute, scratch / "engine.log") as served:
         learner = Learner(model_on(served.shared.tensors, source.config, False), compute, False)

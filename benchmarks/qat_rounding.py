@@ -21,6 +21,8 @@ from jobs.qat.settings import QatSettings
 from jobs.qat.start import write_start
 from jobs.qat.student import Student
 from jobs.qat.teacher import Teacher
+from shared.data.built_in import BuiltIn
+from shared.data.split import Split
 from shared.device import choose_compute
 from shared.flags import parse_settings
 from shared.models import open_model
@@ -42,7 +44,7 @@ def main() -> None:
     settings = parse_settings("qat", QatSettings, [*sys.argv[1:], "--no-rotate", "--format=q2_0"])
     source, compute = open_model(settings.model), choose_compute(settings.device, "fp32")
     plan, teacher = make_plan(settings, source), Teacher(source, compute)
-    splits = choose_examples(settings, source, "").splits
+    splits = choose_examples(settings, source, "", BuiltIn(), Split()).splits
     if not all(example.has_answer for example in splits.held_out):
         sys.exit("This benchmark needs --data with answers.")
     with tempfile.TemporaryDirectory() as folder:

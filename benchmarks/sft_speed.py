@@ -23,7 +23,9 @@ from jobs.sft.examples import read_data
 from jobs.sft.settings import SftSettings
 from jobs.sft.task import batch_tokens
 from jobs.sft.tokenizer import set_template
+from shared.data.built_in import BuiltIn
 from shared.data.example import Example
+from shared.data.split import Split
 from shared.device import Compute, choose_compute
 from shared.models import open_model
 from shared.packing import pack, split_rows
@@ -87,10 +89,17 @@ def main() -> None:
     options = parser.parse_args()
     source, compute = open_model(options.model), choose_compute("auto", options.dtype)
     options.dtype = "bf16" if compute.dtype == torch.bfloat16 else "fp32"
-    set_template(source.tokenizer, "alpaca", source)
+    set_template(source.tokenizer, "alpaca", source, BuiltIn())
     results: dict[str, list[tuple[float, int]]] = {name: [] for name in options.only}
     with tempfile.TemporaryDirectory() as folder:
-        data = read_data(SftSettings(data=options.data, max_length=512), source.tokenizer, source.config, Path(folder))
+        data = read_data(
+            SftSettings(data=options.data, max_length=512),
+            source.tokenizer,
+            source.config,
+            Path(folder),
+            BuiltIn(),
+            Split(),
+        )
         write_rows(Path(folder, "train.jsonl"), rows := list(itertools.islice(data.train, options.rows)))
         write_rows(Path(folder, "held-out.jsonl"), list(itertools.islice(data.held_out, 8)))
         options.trained_tokens = sum(row.trained_tokens for row in rows)

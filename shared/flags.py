@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+from typing import Any, Literal, NoReturn, TypeVar, cast, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_settings import EnvSettingsSource
@@ -69,10 +69,14 @@ def parse_settings(job: str, kind: type[Settings], argv: Sequence[str]) -> Setti
     origins = {name: f"{name} in {config}" for name in from_file}
     origins |= {name: ENV_PREFIX + name.upper() for name in environment} | {name: flag(name) for name in flags}
     try:
-        settings = kind(**from_file | environment | flags)
-        return kind(**from_file | environment | kind.SMOKE | flags) if settings.smoke else settings
+        settings, given = kind(**from_file | environment | flags), set(origins)
+        if settings.smoke:
+            settings = kind(**from_file | environment | kind.SMOKE | flags)
+            given = (given - kind.SMOKE.keys()) | flags.keys()
     except ValidationError as error:
         raise InputError("\n".join(_describe(problem, origins) for problem in error.errors())) from error
+    # What --smoke or a validator fills in is a default too, so it must not count as set.
+    return cast(Settings, kind.model_construct(given, **dict(settings)))
 
 
 def _check_environment(job: str, kind: type[JobSettings]) -> None:

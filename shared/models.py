@@ -55,13 +55,6 @@ class ModelSource:
             console.warn(f"--model {self.name} has no weights. A real run needs them.")
         return not (alone or self.revision)
 
-    def fingerprint(self) -> dict[str, str]:
-        """What a resumed run compares, to know that this is still the same model."""
-        if self.revision:
-            return {self.name: self.revision}
-        files = {file for pattern in (*SMALL_FILES, "*.safetensors") for file in self.folder.glob(pattern)}
-        return {str(file): sha256(file) for file in sorted(files)}
-
 
 def find_folder(name: str, flag: str, patterns: list[str]) -> Path:
     """A local folder, or that of a hub model with its files that match the patterns."""
@@ -69,10 +62,23 @@ def find_folder(name: str, flag: str, patterns: list[str]) -> Path:
     return folder if folder.exists() or name.startswith(("/", ".", "~")) else _download(name, patterns, flag=flag)
 
 
+def _hub_revision(name: str, folder: Path) -> str | None:
+    return None if folder == Path(name).expanduser().resolve() else folder.name
+
+
+def model_digests(name: str) -> dict[str, str]:
+    """What a resumed run compares, to know that this is still the same model."""
+    folder = find_folder(name, "--model", SMALL_FILES)
+    if revision := _hub_revision(name, folder):
+        return {name: revision}
+    files = {file for pattern in (*SMALL_FILES, "*.safetensors") for file in folder.glob(pattern)}
+    return {str(file): sha256(file) for file in sorted(files)}
+
+
 def open_model(name: str, trust_remote_code: bool = False, check_tokenizer: bool = True) -> ModelSource:
     transformers.logging.set_verbosity_error()
     folder = find_folder(name, "--model", SMALL_FILES + ["*.py"] * trust_remote_code)
-    revision = None if folder == Path(name).expanduser().resolve() else folder.name
+    revision = _hub_revision(name, folder)
     if not (folder / "config.json").is_file():
         hint = " A GGUF file goes in --student." if name.endswith(".gguf") else ""
         raise InputError(f"--model {name} has no config.json. Name a hub model or a transformers folder.{hint}")

@@ -14,6 +14,7 @@ from shared.errors import EXIT_CHECK
 from shared.files import remove, sha256, write_text
 from shared.report import Report, environment, json_safe, print_summary, write_report
 from shared.run_folder import claim
+from shared.run_identity import RunSpec
 from shared.settings import JobSettings
 
 
@@ -91,22 +92,20 @@ class Run:
 
 
 @contextmanager
-def open_run(
-    job: str, settings: JobSettings, inputs: dict[str, str], hardware: str, outputs: Collection[str]
-) -> Iterator[Run]:
-    """`inputs` maps each input to a fingerprint, and `outputs` names what the job will put in the folder."""
-    with claim(job, settings, inputs, outputs) as folder:
-        run = Run(job, settings, inputs, hardware, folder)
-        if not settings.dry_run:
+def open_run(spec: RunSpec[Any], hardware: str, outputs: Collection[str]) -> Iterator[Run]:
+    """`outputs` names what the job will put in the folder."""
+    with claim(spec, outputs) as folder:
+        run = Run(spec.job, spec.settings, spec.digests_by_path(), hardware, folder)
+        if not spec.settings.dry_run:
             run.cache.mkdir(parents=True, exist_ok=True)
         run._tidy_log()
         yield run
 
 
-def finish_dry_run(job: str, settings: JobSettings, inputs: dict[str, str], hardware: str, report: Report) -> int:
+def finish_dry_run(spec: RunSpec[Any], hardware: str, report: Report) -> int:
     """A dry run leaves a report only where `--out` asks for one."""
-    if not settings.out:
+    if not spec.settings.out:
         print_summary(report)
         return 0 if report.passed else EXIT_CHECK
-    with open_run(job, settings, inputs, hardware, ()) as run:
+    with open_run(spec, hardware, ()) as run:
         return run.finish(report, {})

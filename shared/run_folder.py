@@ -1,7 +1,6 @@
 """Deciding what to do with `--out`: start, resume, repeat a finished run's verdict, or refuse."""
 
 import fcntl
-import json
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,14 +10,17 @@ from typing import Any
 import yaml
 
 from shared import console
+from shared.data import built_in
 from shared.errors import EXIT_CHECK, InputError, JobError, OutsideError
-from shared.files import remove, sha256, write_json, write_text
-from shared.settings import JobSettings, flag
+from shared.files import read_json_or_empty, remove, sha256, write_text
+from shared.migrations import open_stored_run
+from shared.run_identity import RunSpec
+from shared.run_record import RECORD, StoredRun
+from shared.settings import JobSettings
 
-RUN_FORMAT = 1
-_IDENTITY, _LOCK = "run.json", ".lock"
-_CONTENTS = ("report.json", "report.html", "metrics.jsonl", "settings.yaml", "checkpoint")
-_IGNORED = (_LOCK, f"{_IDENTITY}.partial", "lost+found")
+_LOCK = ".lock"
+_CONTENTS = ("report.json", "report.html", "metrics.jsonl", "settings.yaml", "checkpoint", built_in.FOLDER)
+_IGNORED = (_LOCK, f"{RECORD}.partial", "lost+found")
 
 
 class AlreadyFinishedError(JobError):
@@ -30,21 +32,14 @@ class AlreadyFinishedError(JobError):
 
 
 @contextmanager
-def claim(job: str, settings: JobSettings, inputs: dict[str, str], outputs: Collection[str]) -> Iterator[Path]:
+def claim(spec: RunSpec[Any], outputs: Collection[str]) -> Iterator[Path]:
     """Yield the run's folder, locked and ready to be written."""
-    identity = {
-        "format": RUN_FORMAT,
-        "job": job,
-        "dry_run": settings.dry_run,
-        "settings": settings.recorded(),
-        "inputs": inputs,
-        "outputs": list(outputs),
-    }
-    folder = Path(settings.out).expanduser() if settings.out else _default_folder(identity, settings)
+    settings, record = spec.settings, spec.record(outputs)
+    folder = Path(settings.out).expanduser() if settings.out else spec.resumes or _new_folder(spec.job)
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if not (folder / _IDENTITY).exists() and any(path.name not in _IGNORED for path in folder.iterdir()):
+            if not (folder / RECORD).exists() and any(path.name not in _IGNORED for path in folder.iterdir()):
                 raise InputError(f"--out {folder} holds files that are not a Strop run. Name a new or empty folder.")
             lock = stack.enter_context((folder / _LOCK).open("w"))
         except (PermissionError, FileExistsError, NotADirectoryError) as error:
@@ -53,40 +48,41 @@ def claim(job: str, settings: JobSettings, inputs: dict[str, str], outputs: Coll
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise OutsideError(f"Another process is running in {folder}. Wait for it, or change --out.") from error
-        _settle(folder, identity, settings)
-        write_json(folder / _IDENTITY, identity)
-        write_text(folder / "settings.yaml", yaml.safe_dump(identity["settings"], sort_keys=False, allow_unicode=True))
+        if stored := open_stored_run(folder):
+            _settle(stored, spec)
+        else:
+            record.write(folder)  # from here on, the folder counts as a run
+        if not settings.dry_run:
+            spec.built_in.save(folder)
+        record.write(folder)  # last, because it ends a migration
+        write_text(folder / "settings.yaml", yaml.safe_dump(record.settings, sort_keys=False, allow_unicode=True))
         # A run that reads from `latest` moves it only at its end, so that the same command can resume.
         latest = (folder.parent / "latest").resolve()
-        if not settings.out and not any(Path(name).resolve().is_relative_to(latest) for name in inputs):
+        reads_latest = any(Path(name).resolve().is_relative_to(latest) for name in spec.digests_by_path())
+        if not settings.out and not reads_latest:
             _link_latest(folder)
         yield folder
         if not settings.out:
             _link_latest(folder)
 
 
-def _settle(folder: Path, identity: dict[str, Any], settings: JobSettings) -> None:
-    if not (folder / _IDENTITY).exists():
-        return
-    held = _read(folder / _IDENTITY)
-    if held.get("format") != RUN_FORMAT:
-        raise InputError(f"{folder / _IDENTITY} is not from this version of Strop. Upgrade, or name another --out.")
-    if settings.dry_run and not held["dry_run"]:
+def _settle(stored: StoredRun, spec: RunSpec[Any]) -> None:
+    folder, settings = stored.folder, spec.settings
+    if settings.dry_run and not stored.record.dry_run:
         raise InputError(f"--out {folder} holds a run, which --dry-run leaves alone. Name another folder, or none.")
-    report = _read(folder / "report.json")
-    closed = report.get("status") == "passed" and not settings.REOPENS
-    free = JobSettings.FREE_TO_CHANGE if closed else settings.free_to_change(folder)
-    differences = _differences(held, identity, settings, free)
+    report = read_json_or_empty(folder / "report.json")
+    differences = spec.differences(stored, spec.free_to_change(folder))
     # A replaced pod still has --overwrite among its arguments, and must not lose its own checkpoints to it.
-    if held["dry_run"] or (settings.overwrite and (report or differences)):
-        _clear(folder, held, identity["inputs"])
+    if stored.record.dry_run or (settings.overwrite and (report or differences)):
+        _clear(folder, stored.record.outputs, spec.digests_by_path())
         return
     if differences:
         raise InputError(
             f"--out {folder} holds another run: {'; '.join(differences)}. Name another folder, or add --overwrite."
         )
     # A failed run gets another try when a setting that may mend it has changed.
-    if not report or _differences(held, identity, settings, JobSettings.FREE_TO_CHANGE):
+    if not report or (not spec.is_closed(folder) and spec.differences(stored, JobSettings.FREE_TO_CHANGE)):
+        stored.migrate()
         remove(folder / "report.json")
         console.say(f"Resuming {folder}")
         return
@@ -96,9 +92,9 @@ def _settle(folder: Path, identity: dict[str, Any], settings: JobSettings) -> No
     raise AlreadyFinishedError(folder, report["status"])
 
 
-def _clear(folder: Path, held: dict[str, Any], inputs: Collection[str]) -> None:
+def _clear(folder: Path, outputs: Collection[str], inputs: Collection[str]) -> None:
     """Remove what the run made, and nothing that its owner put beside it."""
-    doomed = [folder.resolve() / Path(name).name for name in (*_CONTENTS, *held["outputs"])]
+    doomed = [folder.resolve() / Path(name).name for name in (*_CONTENTS, *outputs)]
     for name in inputs:
         if any(Path(name).resolve().is_relative_to(path) for path in doomed):
             raise InputError(f"--overwrite would delete {name}, which this run reads. Name another --out.")
@@ -106,29 +102,8 @@ def _clear(folder: Path, held: dict[str, Any], inputs: Collection[str]) -> None:
         remove(path)
 
 
-def _differences(
-    held: dict[str, Any], identity: dict[str, Any], settings: JobSettings, free: Collection[str]
-) -> list[str]:
-    if held["job"] != identity["job"]:
-        return [f"it is a {held['job']} run"]
-    # A setting that is newer than the run had its default there.
-    before = {name: field.default for name, field in type(settings).model_fields.items()} | held["settings"]
-    changed = [
-        f"{flag(name)} was {before[name]} and is now {value}"
-        for name, value in identity["settings"].items()
-        if name not in free and before[name] != value
-    ]
-    old, new = held["inputs"], identity["inputs"]
-    return changed or [f"{name} has changed" for name in old | new if old.get(name) != new.get(name)]
-
-
-def _default_folder(identity: dict[str, Any], settings: JobSettings) -> Path:
-    parent = Path("runs", identity["job"])
-    for folder in sorted(parent.glob("[0-9]*"), reverse=True):
-        held = _read(folder / _IDENTITY)
-        unfinished = held.get("format") == RUN_FORMAT and not (folder / "report.json").exists()
-        if unfinished and not _differences(held, identity, settings, settings.FREE_TO_CHANGE):
-            return folder
+def _new_folder(job: str) -> Path:
+    parent = Path("runs", job)
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = (stamp if attempt == 1 else f"{stamp}-{attempt}" for attempt in range(1, 1000))
     return next(parent / name for name in names if not (parent / name).exists())
@@ -140,10 +115,3 @@ def _link_latest(folder: Path) -> None:
         if link.is_symlink():
             link.unlink()
         link.symlink_to(folder.name)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
-        return {}

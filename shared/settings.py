@@ -46,7 +46,9 @@ class JobSettings(BaseSettings):
     SMOKE: ClassVar[dict[str, Any]] = {}
     # What may differ when a run resumes. A replaced pod may land on other hardware.
     FREE_TO_CHANGE: ClassVar[tuple[str, ...]] = ("device",)
-    # Whether those may differ even when the run has passed. It then goes on from where it ended.
+    # Those that say only where a run takes place, and may differ even when it has passed.
+    PLACES: ClassVar[tuple[str, ...]] = ("device",)
+    # Whether all of FREE_TO_CHANGE may differ then. The run goes on from where it ended.
     REOPENS: ClassVar[bool] = False
 
     model: str = Field(DEFAULT_MODEL, min_length=1)

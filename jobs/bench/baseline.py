@@ -10,6 +10,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from jobs.bench.settings import RESULTS
 from shared.data.decoding import read_text
 from shared.errors import InputError
+from shared.run_identity import path_digests
 
 _SPEEDS = ("prefill_tokens_per_second", "decode_tokens_per_second")
 _CONDITIONS = ("model", "hardware", "sinks", "window", "graphs", "prefill_chunk")
@@ -21,7 +22,6 @@ _SAMPLES = TypeAdapter(list[Annotated[float, Field(ge=0, allow_inf_nan=False)]])
 
 @dataclass(frozen=True)
 class Baseline:
-    path: Path
     slowest: dict[tuple[Any, ...], dict[str, float]]  # each cell's slowest sample
     conditions: dict[str, Any]
 
@@ -43,10 +43,17 @@ def _cell(result: dict[str, Any]) -> tuple[Any, ...]:
     return result["variant"], result["prefix_length"], result["batch_size"]
 
 
-def read_baseline(name: str) -> Baseline:
+def _results_file(name: str) -> Path:
     path = Path(name).expanduser().resolve()
-    path = path / RESULTS if path.is_dir() else path
-    slowest, conditions = {}, None
+    return path / RESULTS if path.is_dir() else path
+
+
+def baseline_digests(name: str) -> dict[str, str]:
+    return path_digests(str(_results_file(name)))
+
+
+def read_baseline(name: str) -> Baseline:
+    path, slowest, conditions = _results_file(name), {}, None
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
@@ -63,4 +70,4 @@ def read_baseline(name: str) -> Baseline:
             ) from error
     if conditions is None:
         raise InputError(f"--baseline: {path} is empty. Name a finished bench run.")
-    return Baseline(path, slowest, conditions)
+    return Baseline(slowest, conditions)

@@ -5,53 +5,54 @@ from pathlib import Path
 import torch
 
 from jobs.bench import results
-from jobs.bench.baseline import read_baseline
+from jobs.bench.baseline import baseline_digests, read_baseline
 from jobs.bench.estimate import preview
 from jobs.bench.gate import TOLERANCE, gate_length
-from jobs.bench.plan import Plan, Ranking, check_supported, read_ranking, steady_context
+from jobs.bench.plan import Plan, Ranking, check_supported, plan_digests, read_ranking, steady_context
 from jobs.bench.settings import CSV, RESULTS, BenchSettings
 from jobs.bench.stages import Stages
 from jobs.bench.text import Text, read_corpus, with_pass_keys
 from shared import console
+from shared.data.built_in import BuiltIn
 from shared.device import Compute, choose_compute
 from shared.errors import InputError
-from shared.files import sha256
 from shared.models import ModelSource, model_for
 from shared.plots import Plot
 from shared.report import Check, Report
 from shared.run import finish_dry_run, open_run
+from shared.run_identity import RunSpec, common_inputs, find_run
 
 _SHARE, _SINKS, _WINDOW, _LENGTH = 0.25, 4, 256, 2048
 
 
-def run(settings: BenchSettings) -> int:
-    compute = choose_compute(settings.device, settings.dtype)
-    with model_for(settings) as source:
-        return _bench(settings, source, compute)
+def run(given: BenchSettings) -> int:
+    spec = find_run("bench", given, common_inputs(given) | {"plan": plan_digests, "baseline": baseline_digests})
+    compute = choose_compute(spec.settings.device, spec.settings.dtype)
+    with model_for(spec.settings) as source:
+        return _bench(spec, source, compute)
 
 
-def _bench(settings: BenchSettings, source: ModelSource, compute: Compute) -> int:
+def _bench(spec: RunSpec[BenchSettings], source: ModelSource, compute: Compute) -> int:
+    settings = spec.settings
     # Whatever can be refused is refused before the run folder is touched.
     check_supported(source.config)
     given = read_ranking(settings.plan, source.config) if settings.plan else None
     baseline = read_baseline(settings.baseline) if settings.baseline else None
-    shares, sinks, window = _sizes(settings, given)
-    length, longest = _lengths(settings, source, sinks, window)
-    text = read_corpus(settings, source, length, longest)
+    shares, sinks, window = _sizes(settings, given, spec.built_in)
+    length, longest = _lengths(settings, source, sinks, window, spec.built_in)
+    text = read_corpus(settings, source, length, longest, spec.built_in)
     shortest = text.held_out[: min(length, settings.train_length or length)]
     with_pass_keys(shortest, source, sinks, window, "")  # refuses a length with no room for keys
     report = preview(settings, source, length, sinks, window, compute) if settings.dry_run else Report()
     report.add_rows(text.tallies)
-    files = [*(given.files if given else []), *([baseline.path] if baseline else [])]
-    inputs = text.fingerprint | {str(file): sha256(file) for file in files}
     _describe(source, text, shares, sinks, window, compute)
     if not settings.dry_run or source.has_weights_to_check():
         source.weight_files()
     if settings.dry_run:
-        return finish_dry_run("bench", settings, inputs, str(compute), report)
+        return finish_dry_run(spec, str(compute), report)
 
     names = [RESULTS, CSV, *(output for name in shares for output in (f"plan-{name}.json", f"model-{name}"))]
-    with open_run("bench", settings, source.fingerprint() | inputs, str(compute), names) as run:
+    with open_run(spec, str(compute), names) as run:
         stages = Stages(settings, source, text, length, compute, run)
         scores = given.scores if given else stages.scores(sinks, window)
         plans = {name: Plan.from_scores(scores, share, sinks, window) for name, share in shares.items()}
@@ -87,20 +88,23 @@ def _bench(settings: BenchSettings, source: ModelSource, compute: Compute) -> in
         return run.finish(report, outputs, sound=() if "kv_bytes" in failed else outputs.keys() - doubted)
 
 
-def _sizes(settings: BenchSettings, given: Ranking | None) -> tuple[dict[str, float], int, int]:
+def _sizes(settings: BenchSettings, given: Ranking | None, built_in: BuiltIn) -> tuple[dict[str, float], int, int]:
     """The share of global heads by the plan's name, the sinks and the window."""
     if given and given.share is not None and settings.global_heads:
         raise InputError(f"--plan {settings.plan} fixes which heads are global. Leave out --global-heads.")
-    shares = settings.global_heads or [_SHARE if not given or given.share is None else given.share]
-    sinks = settings.sinks if settings.sinks is not None else given.sinks if given else _SINKS
-    window = settings.window or (given.window if given else _WINDOW)
-    return {f"q{100 * share:.4g}": share for share in shares}, sinks, window
+    share = built_in.value("global_heads", _SHARE) if not given or given.share is None else given.share
+    sinks = given.sinks if given else built_in.value("sinks", _SINKS)
+    window = given.window if given else built_in.value("window", _WINDOW)
+    shares = {f"q{100 * each:.4g}": each for each in settings.global_heads or [share]}
+    return shares, sinks if settings.sinks is None else settings.sinks, settings.window or window
 
 
-def _lengths(settings: BenchSettings, source: ModelSource, sinks: int, window: int) -> tuple[int, int]:
+def _lengths(
+    settings: BenchSettings, source: ModelSource, sinks: int, window: int, built_in: BuiltIn
+) -> tuple[int, int]:
     """Of a row for quality, and of the longest row of all."""
     context = steady_context(source.config)
-    length = settings.length or min(_LENGTH, context)
+    length = settings.length or min(built_in.value("length", _LENGTH), context)
     needs = {
         "--prefix-lengths and --decode-steps": max(settings.prefix_lengths) + settings.decode_steps,
         "--length": length,

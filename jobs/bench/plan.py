@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shared.data.decoding import read_text
 from shared.errors import InputError
-from shared.files import write_json
+from shared.files import sha256, write_json
 
 _ARCHITECTURES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
 _PATTERN = "full_attention_heads.tsv"
@@ -78,7 +78,6 @@ class Ranking:
     sinks: int
     window: int
     share: float | None
-    files: list[Path]
 
 
 def head_dim(config: Any) -> int:
@@ -110,16 +109,27 @@ def check_supported(config: Any) -> None:
         )
 
 
-def read_ranking(name: str | Path, config: Any) -> Ranking:
-    path, shape = Path(name).expanduser().resolve(), (config.num_hidden_layers, config.num_key_value_heads)
+def _plan_files(name: str | Path) -> list[Path]:
+    """A DuoAttention pattern and its config, or one plan file."""
+    path = Path(name).expanduser().resolve()
     folder = path.parent if path.name == _PATTERN else path
     if (folder / _PATTERN).is_file():
-        sizes = _parse(_PatternConfig, folder / "config.json")
-        rows = _pattern_rows(folder / _PATTERN)
+        return [folder / _PATTERN, folder / "config.json"]
+    return [path / "plan.json" if path.is_dir() else path]
+
+
+def plan_digests(name: str) -> dict[str, str]:
+    return {str(file): sha256(file) for file in _plan_files(name) if file.is_file()}
+
+
+def read_ranking(name: str | Path, config: Any) -> Ranking:
+    (path, *pattern_config), shape = _plan_files(name), (config.num_hidden_layers, config.num_key_value_heads)
+    if pattern_config:
+        sizes = _parse(_PatternConfig, *pattern_config)
+        rows = _pattern_rows(path)
         _check_shape(name, {(len(rows), len(row)) for row in rows or [[]]}, shape)
-        files = [folder / _PATTERN, folder / "config.json"]
-        return Ranking(torch.tensor(rows).clamp(0, 1), sizes.sink_size, sizes.recent_size, None, files)
-    stored = _parse(_PlanFile, path := path / "plan.json" if path.is_dir() else path)
+        return Ranking(torch.tensor(rows).clamp(0, 1), sizes.sink_size, sizes.recent_size, None)
+    stored = _parse(_PlanFile, path)
     _check_shape(name, {(len(stored.global_heads), stored.kv_heads)}, shape)
     if max(head for heads in [[0], *stored.global_heads] for head in heads) >= shape[1]:
         raise InputError(f"{path} names a head beyond {shape[1] - 1}. Heads count from 0 within their layer.")
@@ -130,7 +140,7 @@ def read_ranking(name: str | Path, config: Any) -> Ranking:
     share, count = stored.share, int(flags.sum())
     if share is None or int(Plan.from_scores(flags, share, 0, 1).is_global.sum()) != count:
         share = count / flags.numel()
-    return Ranking(flags, stored.sinks, stored.window, share, [path])
+    return Ranking(flags, stored.sinks, stored.window, share)
 
 
 def _parse(kind: Any, path: Path) -> Any:

@@ -1,12 +1,14 @@
 """Long rows of real text, plain or with pass keys hidden in them."""
 
 import hashlib
+import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from jobs.bench.settings import BenchSettings
+from shared.data.built_in import BuiltIn
 from shared.data.encoder import Encoder
 from shared.data.example import Example
 from shared.data.row import Row, Tally, UnusableRowError
@@ -25,30 +27,28 @@ class Text:
     held_out: list[int]  # for quality alone
     rest: list[int]  # for scoring, healing, the gate and timing
     tallies: dict[str, Tally]
-    fingerprint: dict[str, str]
 
 
-def _python_manual(tally: Tally) -> Iterator[Row]:
-    """Long real text that every Python has, so that none is shipped or downloaded."""
+def _python_manual(built_in: BuiltIn) -> list[str]:
+    """Paragraphs of long real text that every Python has, so that none is shipped or downloaded."""
     from pydoc_data.topics import topics
 
     paragraphs = dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
-    for paragraph in filter(str.strip, paragraphs):
-        tally.rows += 1
-        yield Row("Python's manual", text=paragraph, passage=True)
+    return list(json.loads(built_in.text("data", ".json", json.dumps(list(filter(str.strip, paragraphs))))))
 
 
-def read_corpus(settings: BenchSettings, source: ModelSource, length: int, longest: int) -> Text:
+def read_corpus(settings: BenchSettings, source: ModelSource, length: int, longest: int, built_in: BuiltIn) -> Text:
     """Rows are joined in their file's order, since long-range attention needs text that hangs together."""
     encoder, seen = Encoder(source.tokenizer, source.config.vocab_size), set()
-    tallies, fingerprint = {}, {}
+    tallies = {}
 
     def rows_of(flag: str, name: str | None) -> Iterator[Row]:
-        tallies[flag] = Tally()
-        if name is None:
-            return _python_manual(tallies[flag])
-        fingerprint.update((found := find_source(name)).fingerprint())
-        return read_rows(found, settings.columns, tallies[flag])
+        if name:
+            tallies[flag] = Tally()
+            return read_rows(find_source(name), settings.columns, tallies[flag])
+        paragraphs = _python_manual(built_in)
+        tallies[flag] = Tally(len(paragraphs))
+        return (Row("Python's manual", text=paragraph, passage=True) for paragraph in paragraphs)
 
     def take(rows: Iterator[Row], tally: Tally, wanted: int) -> list[int]:
         ids: list[int] = []
@@ -84,8 +84,7 @@ def read_corpus(settings: BenchSettings, source: ModelSource, length: int, longe
         )
     for _ in rows:  # counts the rest
         pass
-    fingerprint["the text"] = hashlib.sha256(str([held_out, rest]).encode()).hexdigest()
-    return Text(held_out[:wanted], rest, tallies, fingerprint)
+    return Text(held_out[:wanted], rest, tallies)
 
 
 def spread_rows(ids: list[int], count: int, length: int, tokenizer: Any) -> list[list[int]]:

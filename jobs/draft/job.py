@@ -1,6 +1,7 @@
 """Prepare prompts, regenerate their answers, train a drafter on those, and decode held-out prompts with it."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,46 +21,51 @@ from shared.data.example_file import ExampleFile
 from shared.device import Compute, choose_compute
 from shared.engines.client import api_key
 from shared.engines.install import require_python
-from shared.files import sha256
 from shared.memory import free_memory
 from shared.models import ModelSource, find_folder, model_for
 from shared.networks import empty_model
 from shared.report import Check, Report
 from shared.run import Run, finish_dry_run, open_run
+from shared.run_identity import RunSpec, common_inputs, find_run, path_digests
 from shared.storage import discard_if_cut_off
 from shared.training.processes import check_gpus, on_each_rank
 
 
-def run(settings: DraftSettings) -> int:
+def run(given: DraftSettings) -> int:
+    spec = find_run("draft", given, common_inputs(given) | {"drafter": lambda name: path_digests(str(_find(name)))})
+    settings = spec.settings
     compute = choose_compute(settings.device, settings.dtype)
     check_gpus(settings, compute)
     if engine := settings.engine_to_start():
         require_python(engine, compute.device.type == "cuda")
     api_key(settings)
     with model_for(settings, num_hidden_layers=4) as source, tempfile.TemporaryDirectory() as scratch:
-        return _draft(settings, source, compute, Path(scratch))
+        return _draft(spec, source, compute, Path(scratch))
 
 
-def _draft(settings: DraftSettings, source: ModelSource, compute: Compute, scratch: Path) -> int:
+def _find(drafter: str) -> Path:
+    return find_folder(drafter, "--drafter", ["config.json", "*.safetensors"])
+
+
+def _draft(spec: RunSpec[DraftSettings], source: ModelSource, compute: Compute, scratch: Path) -> int:
+    settings = spec.settings
     # Whatever can be refused is refused before the run folder is touched.
-    given = find_folder(settings.drafter, "--drafter", ["config.json", "*.safetensors"]) if settings.drafter else None
+    given = _find(settings.drafter) if settings.drafter else None
     config = load_drafter(given, source.config, compute).config if given else new_config(settings, source)
     if settings.loads_target:
         empty_model(source.config, settings.trust_remote_code)
     context = getattr(source.config, "max_position_embeddings", None) or 2**20
     encoder, limit = Encoder(source.tokenizer, source.config.vocab_size), min(settings.max_length, context)
-    sources = find_sources(settings)
-    prompts = prepared_earlier(settings) or prepare(settings, sources, encoder, limit, scratch / PROMPTS)
-    inputs = {name: mark for each in sources.values() for name, mark in each.fingerprint().items()}
-    inputs |= {str(given): sha256(given)} if given else {}
+    prepare_now = partial(prepare, settings, find_sources(settings, spec.built_in), encoder, limit, scratch / PROMPTS)
+    prompts = prepared_earlier(spec.resumes, prepare_now) or prepare_now()
     check_stages(settings, prompts)
     _describe(settings, source, config, prompts, compute)
     if settings.dry_run:
         report = preview(settings, source, config, prompts, compute)
-        return finish_dry_run("draft", settings, inputs, str(compute), report)
+        return finish_dry_run(spec, str(compute), report)
 
     names = [PROMPTS, ANSWERS, DRAFTER]
-    with open_run("draft", settings, source.fingerprint() | inputs, str(compute), [*names, "sglang.log"]) as run:
+    with open_run(spec, str(compute), [*names, "sglang.log"]) as run:
         stages, report = Stages(settings, source, config, run), Report(headline=HEADLINE)
         prompts, candidate = prompts.kept_in(run.folder), run.checkpoint / DRAFTER
         if "regenerate" in settings.stages:

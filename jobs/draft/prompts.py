@@ -4,18 +4,19 @@ import itertools
 import json
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from jobs.draft.settings import PROMPTS, DraftSettings
+from shared.data.built_in import BuiltIn
 from shared.data.encoder import Encoder
 from shared.data.row import Message, Row, Tally, UnusableRowError
-from shared.data.sources import SAMPLES, Source, find_source
+from shared.data.sources import Source, find_source
 from shared.data.store import RowStore
 from shared.errors import InputError
-from shared.files import atomic, write_json
+from shared.files import atomic, read_json_or_empty, write_json
 
 PROMPTS_FORMAT = 1
 TRAIN, VALIDATION, HELD_OUT = "train", "validation", "held_out"
@@ -50,9 +51,9 @@ class Prompts:
         if self.path != folder / PROMPTS:
             with atomic(folder / PROMPTS) as partial:
                 shutil.copyfile(self.path, partial)
-            tallies = {name: [tally.rows, tally.losses()] for name, tally in self.tallies.items()}
-            summary = {"counts": self.counts, "tallies": tallies, "answered": self.answered}
-            write_json(folder / _SUMMARY, {"format": PROMPTS_FORMAT, **summary})
+        tallies = {name: [tally.rows, tally.losses()] for name, tally in self.tallies.items()}
+        summary = {"counts": self.counts, "tallies": tallies, "answered": self.answered}
+        write_json(folder / _SUMMARY, {"format": PROMPTS_FORMAT, **summary})
         return replace(self, path=folder / PROMPTS)
 
 
@@ -65,20 +66,18 @@ def answer_places(messages: list[Message]) -> list[int]:
     return places
 
 
-def find_sources(settings: DraftSettings) -> dict[str, Source]:
-    sources = {"--data": find_source(settings.data or str(SAMPLES / "prompts.jsonl"))}
+def find_sources(settings: DraftSettings, built_in: BuiltIn) -> dict[str, Source]:
+    sources = {"--data": built_in.source("data", settings.data, "prompts.jsonl")}
     return sources | ({"--eval-data": find_source(settings.eval_data)} if settings.eval_data else {})
 
 
-def prepared_earlier(settings: DraftSettings) -> Prompts | None:
-    """What `--out` holds. Opening the run then makes sure that it came from the same settings and inputs."""
-    folder = Path(settings.out or "").expanduser()
-    if not settings.out or settings.overwrite or settings.dry_run or not (folder / PROMPTS).exists():
+def prepared_earlier(folder: Path | None, prepare_again: Callable[[], Prompts]) -> Prompts | None:
+    """The prompts that a resumed run has. They are never replaced, because its answers go by their ids."""
+    if not folder or not (folder / PROMPTS).exists():
         return None
-    try:
-        saved = json.loads((folder / _SUMMARY).read_bytes())
-    except (OSError, ValueError):
-        return None
+    if not (saved := read_json_or_empty(folder / _SUMMARY)):
+        prompts = replace(prepare_again(), path=folder / PROMPTS)  # only the data can tell which rows were dropped
+        return replace(prompts, counts=Counter(prompt.part for prompt in prompts.of(TRAIN, VALIDATION, HELD_OUT)))
     tallies = {name: Tally.restored(*each) for name, each in saved["tallies"].items()}
     return Prompts(folder / PROMPTS, Counter(saved["counts"]), tallies, saved["answered"])
 
@@ -99,7 +98,7 @@ def prepare(settings: DraftSettings, sources: dict[str, Source], encoder: Encode
                 tally.drop(str(error), row.where)
 
     def one_of_each_question(source: RowStore) -> Iterator[Prompt]:
-        while rows := source.take_question():
+        for rows in map(source.take_question, source.question_digests()):
             for row in rows[1:]:
                 source.tally.drop("its prompt is also in the held-out data", row.where)
             yield from usable(iter(rows[:1]), source.tally)

@@ -63,6 +63,8 @@ class Course:
                 raise InputError(
                     "Another run has trained this engine since. Roll that one back, or name another --out."
                 )
+            if snapshot != self.before:
+                ledger = replace(ledger, optimizer=str(snapshot))  # the run folder may have moved
             self.progress, self._snapshot = Progress(**notes["progress"]), snapshot
             self.served.restore(snapshot, ledger)
             console.say(f"The engine has the weights of update {self.progress.updates} of this run.")

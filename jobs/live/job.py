@@ -28,9 +28,14 @@ from shared.errors import InputError
 from shared.models import ModelSource, model_for
 from shared.report import Check, Report
 from shared.run import Run, finish_dry_run, open_run
+from shared.run_identity import RunSpec, common_inputs, find_run, path_digests
 
 _LOG = "engine.log"
 _ROOM_IN_CONTEXT = 8  # the engines refuse a request that fills theirs
+_OWN_INPUTS = {
+    "optimizer_state": lambda name: {} if name == "none" else path_digests(name),
+    "watch": lambda _: {"--watch": "any folder"},  # its files come and go, and each is known by its content
+}
 
 
 def run(settings: LiveSettings) -> int:
@@ -49,20 +54,22 @@ def run(settings: LiveSettings) -> int:
                 return 0
             if "model" not in settings.model_fields_set:
                 settings = settings.model_copy(update={"model": served.shared.manifest["model"]})
+        spec = find_run("live", settings, common_inputs(settings) | _OWN_INPUTS)
+        settings = spec.settings
         compute = choose_compute(str(served.shared.device) if served else settings.device, settings.dtype)
         source = stack.enter_context(model_for(settings))
-        return _live(settings, source, compute, served, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
+        return _live(spec, source, compute, served, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
 
 
 def _live(
-    settings: LiveSettings,
+    spec: RunSpec[LiveSettings],
     source: ModelSource,
     compute: Compute,
     served: Served | None,
     scratch: Path,
     stack: ExitStack,
 ) -> int:
-    on_gpu = compute.device.type == "cuda"
+    settings, on_gpu = spec.settings, compute.device.type == "cuda"
     engine = settings.chosen_engine(on_gpu)
     # Whatever can be refused without starting an engine is refused before the run folder is touched.
     check_architecture(source.config)
@@ -73,7 +80,7 @@ def _live(
         check_served_dtype(settings, source, engine)
     context = (served and served.engine.context) or source.config.max_position_embeddings
     encoder = Encoder(source.tokenizer, source.config.vocab_size, end_texts=True)
-    reader = Reader(settings, encoder, min(settings.max_length, context - _ROOM_IN_CONTEXT), scratch)
+    reader = Reader(settings, encoder, min(settings.max_length, context - _ROOM_IN_CONTEXT), scratch, spec.built_in)
     lesson = reader.data()
     report = preview(settings, source, int(lesson.rows.lengths().max()) if lesson else settings.max_length, compute)
     while report.notes:  # said now, because starting an engine takes minutes
@@ -81,7 +88,7 @@ def _live(
     if settings.dry_run and not served and (reason := why_no_engine(source, report, compute)):
         report.checks += [Check(name, "skipped", reason) for name in SERVER_CHECKS[:2]]
         report.add_rows(reader.tallies)
-        return finish_dry_run("live", settings, reader.fingerprint, str(compute), report)
+        return finish_dry_run(spec, str(compute), report)
     no_engine = settings.smoke and not settings.dry_run and lesson and not find_python(engine, on_gpu)
     if not (served or no_engine):
         require_python(engine, on_gpu)
@@ -95,11 +102,9 @@ def _live(
         rehearsal.dry_run(report, learner, rows)
         report.checks += Examiner(served.engine, learner, reader.guard, settings).agreement([*rows, *reader.guard])
         report.add_rows(reader.tallies)
-        return finish_dry_run("live", settings, reader.fingerprint, str(compute), report)
+        return finish_dry_run(spec, str(compute), report)
 
-    with open_run(
-        "live", settings, source.fingerprint() | reader.fingerprint, str(compute), [MODEL, OPTIMIZER, _LOG]
-    ) as run:
+    with open_run(spec, str(compute), [MODEL, OPTIMIZER, _LOG]) as run:
         if no_engine and lesson:
             report, outputs = rehearsal.without_engine(settings, source, lesson, compute, run)
             report.add_rows(reader.tallies)

@@ -11,13 +11,14 @@ from stat import S_ISREG
 
 from jobs.live.settings import LiveSettings
 from shared import console
+from shared.data.built_in import BuiltIn
 from shared.data.encoder import Encoder, fitted
 from shared.data.example import Example
 from shared.data.example_file import ExampleFile
 from shared.data.order import rows_at
 from shared.data.records import SUFFIXES, suffix_of
 from shared.data.row import Tally, UnusableRowError
-from shared.data.sources import SAMPLES, Source, find_source
+from shared.data.sources import Source
 from shared.data.store import RowStore
 from shared.errors import InputError
 from shared.files import sha256
@@ -40,12 +41,13 @@ class Lesson:
 
 
 class Reader:
-    def __init__(self, settings: LiveSettings, encoder: Encoder, max_length: int, scratch: Path) -> None:
+    def __init__(
+        self, settings: LiveSettings, encoder: Encoder, max_length: int, scratch: Path, built_in: BuiltIn
+    ) -> None:
         self._settings, self._encoder, self._max_length, self._scratch = settings, encoder, max_length, scratch
-        self.tallies, self.fingerprint = {DATA: Tally()}, dict[str, str]()
-        self._guard = RowStore(
-            self._source(settings.eval_data, "guard.jsonl"), settings.columns if settings.eval_data else {}
-        )
+        self._built_in, self.tallies = built_in, {DATA: Tally()}
+        guard = built_in.source("eval_data", settings.eval_data, "guard.jsonl")
+        self._guard = RowStore(guard, settings.columns if settings.eval_data else {})
         self.guard = list(itertools.islice(self._examples(self._guard), settings.eval_rows))
         self.tallies["--eval-data"] = self._guard.tally
         if not self.guard:
@@ -54,11 +56,6 @@ class Reader:
             )
         if settings.watch and not Path(settings.watch).expanduser().is_dir():
             raise InputError(f"--watch {settings.watch} is not a folder. Make it first.")
-
-    def _source(self, name: str | None, sample: str) -> Source:
-        source = find_source(name or str(SAMPLES / sample))
-        self.fingerprint |= source.fingerprint()
-        return source
 
     def _examples(self, store: RowStore) -> Iterator[Example]:
         for row in store.shuffled(""):
@@ -81,7 +78,7 @@ class Reader:
     def data(self) -> Lesson | None:
         if self._settings.watch and not self._settings.data:
             return None
-        return self._lesson(DATA, self._source(self._settings.data, "facts.jsonl"), DATA)
+        return self._lesson(DATA, self._built_in.source("data", self._settings.data, "facts.jsonl"), DATA)
 
     def watched(self, has_learnt: Callable[[str], bool]) -> Iterator[Lesson]:
         """Oldest first. A file is read once it has stood still between two looks, and is known by its content."""

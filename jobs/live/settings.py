@@ -23,6 +23,7 @@ class LiveSettings(EngineSettings):
     """Train a model's weights inside the SGLang or vLLM server that serves them, one checked update at a time."""
 
     FREE_TO_CHANGE = (*EngineSettings.FREE_TO_CHANGE, *_SERVING, "idle_minutes", "save_minutes")
+    PLACES = (*EngineSettings.PLACES, "server", "share_dir", "api_key_file")
     SMOKE = {"max_steps": 2, "lr": 1e-3, "rank": 16, "eval_rows": 2, "samples": 1, "sample_tokens": 4}
 
     engine: Annotated[Literal["auto", "sglang", "vllm"], AnyCase] = "auto"

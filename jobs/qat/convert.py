@@ -8,17 +8,19 @@ from jobs.qat.gguf.conversion import choose_format, converted_specs, write_conve
 from jobs.qat.gguf.rotation import read_rotation
 from jobs.qat.settings import OUTPUT, QatSettings
 from shared.errors import InputError
-from shared.files import sha256
 from shared.report import Report
 from shared.run import finish_dry_run, open_run
+from shared.run_identity import find_run, path_digests
 
 
-def convert(settings: QatSettings) -> int:
+def convert(given: QatSettings) -> int:
+    spec = find_run("qat", given, {"student": path_digests})
+    settings = spec.settings
     student = container.read(Path(str(settings.student)).expanduser().resolve())
     read_rotation(student)
     kind = choose_format(settings.format, student)
     specs = converted_specs(student, kind)
-    ternary = [name for name, spec in specs.items() if spec.type.ternary]
+    ternary = [name for name, each in specs.items() if each.type.ternary]
     if not ternary:
         raise InputError(f"{student.path} has no ternary tensor. Leave out --convert to train some layers.")
     for name in ternary:
@@ -29,12 +31,11 @@ def convert(settings: QatSettings) -> int:
             )
     report = Report(dict(checks.size_metrics(specs.values())), headline=("bits_per_weight",))
     report.notes.append(runtime.compatibility(specs, student.metadata))
-    inputs = {str(student.path): sha256(student.path)}
     if settings.dry_run:
         report.notes.insert(0, f"Would write {len(ternary)} ternary tensors as {kind.name}.")
-        return finish_dry_run("qat", settings, inputs, "CPU", report)
+        return finish_dry_run(spec, "CPU", report)
 
-    with open_run("qat", settings, inputs, "CPU", [OUTPUT]) as run:
+    with open_run(spec, "CPU", [OUTPUT]) as run:
         write_converted(student, kind, candidate := run.checkpoint / "candidate.gguf")
         result = container.read(candidate)
         report.checks += [checks.check_untouched(result, student, ()), runtime.check_loads(result, run.cache)]

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jobs.qat.settings import QatSettings
+from shared.data.built_in import BuiltIn
 from shared.data.encoder import Encoder, fitted
 from shared.data.example import Example
 from shared.data.example_file import ExampleFile
 from shared.data.row import Row, Tally, UnusableRowError
-from shared.data.sources import SAMPLES, find_source
+from shared.data.sources import find_source
+from shared.data.split import Split
 from shared.data.store import RowStore
 from shared.errors import InputError
 from shared.models import ModelSource
@@ -38,10 +40,9 @@ class Splits:
 class Data:
     splits: Splits
     tallies: dict[str, Tally]  # by flag
-    fingerprint: dict[str, str]
 
 
-def choose_examples(settings: QatSettings, source: ModelSource, order: str) -> Data:
+def choose_examples(settings: QatSettings, source: ModelSource, order: str, built_in: BuiltIn, split: Split) -> Data:
     """Read the data once and tokenise only the rows that the run uses. `order` seeds the training rows."""
     encoder = Encoder(source.tokenizer, source.config.vocab_size)
     max_length = min(settings.max_length, source.config.max_position_embeddings)
@@ -54,27 +55,24 @@ def choose_examples(settings: QatSettings, source: ModelSource, order: str) -> D
             except UnusableRowError as error:
                 tally.drop(str(error), row.where)
 
-    def hold_out(store: RowStore, wanted: int, share: int = 1) -> list[Example]:
+    def hold_out(part: str, store: RowStore, wanted: int, share: int = 1) -> list[Example]:
         """One row for each of `wanted` questions, but at most one question in `share`."""
-        taken: list[list[Example]] = []
         wanted = min(wanted, max(1, store.questions() // share))
-        while len(taken) < wanted and (rows := store.take_question()):
-            taken += [examples for examples in [next(encode(rows, store.tally), None)] if examples]
-        return [example for examples in taken for example in examples]
+        return list(split.hold_out(part, store, wanted, lambda rows: next(encode(rows, store.tally), [])))
 
-    train = RowStore(find_source(settings.data or str(SAMPLES / "prompts.jsonl")), settings.columns)
+    train = RowStore(built_in.source("data", settings.data, "prompts.jsonl"), settings.columns)
     stores = {"--data": train}
     if settings.eval_data:
         stores["--eval-data"] = RowStore(find_source(settings.eval_data), settings.columns)
         train.exclude(stores["--eval-data"])
-        held_out = hold_out(stores["--eval-data"], settings.eval_rows)
+        held_out = hold_out("held_out", stores["--eval-data"], settings.eval_rows)
     else:
-        held_out = hold_out(train, settings.eval_rows, share=5)
-    validation = hold_out(train, settings.validation_rows, share=10)
+        held_out = hold_out("held_out", train, settings.eval_rows, share=5)
+    validation = hold_out("validation", train, settings.validation_rows, share=10)
     other = []
     if settings.other_rows and (settings.other_data or source.tokenizer is not None):
-        stores["--other-data"] = RowStore(find_source(settings.other_data or str(SAMPLES / "prose.txt")), {})
-        other = hold_out(stores["--other-data"], settings.other_rows)
+        stores["--other-data"] = RowStore(built_in.source("other_data", settings.other_data, "prose.txt"), {})
+        other = hold_out("other", stores["--other-data"], settings.other_rows)
 
     chosen: list[Example] = []
     room = settings.training_tokens()
@@ -89,6 +87,5 @@ def choose_examples(settings: QatSettings, source: ModelSource, order: str) -> D
             f"{train.source.name} leaves too few usable rows: training, validation and held-out data each need "
             f"one with a prompt of its own. {losses or 'Add rows'}."
         )
-    fingerprint = {name: mark for store in stores.values() for name, mark in store.source.fingerprint().items()}
     tallies = {name: store.tally for name, store in stores.items()}
-    return Data(Splits(chosen, validation, held_out, other), tallies, fingerprint)
+    return Data(Splits(chosen, validation, held_out, other), tallies)

@@ -22,41 +22,44 @@ from shared import console
 from shared.cluster.collective import rank_count, rank_index
 from shared.data.row import Tally
 from shared.device import Compute, choose_compute
-from shared.files import sha256
 from shared.memory import free_memory
 from shared.models import ModelSource, model_for
 from shared.report import Report
 from shared.run import Run, finish_dry_run, open_run
+from shared.run_identity import RunSpec, common_inputs, data_digests, find_run, path_digests
 from shared.training.processes import check_gpus, on_each_rank
 
 _SMOKE_DEPTH = 9  # so that the default layers exist
 
 
-def run(settings: QatSettings) -> int:
-    if settings.convert:
-        return convert(settings)
+def run(given: QatSettings) -> int:
+    if given.convert:
+        return convert(given)
+    other = {"other_data": data_digests} if given.other_rows else {}
+    spec = find_run("qat", given, common_inputs(given) | other | {"student": path_digests})
+    settings = spec.settings
     compute = choose_compute(settings.device, settings.dtype)
     check_gpus(settings, compute)
     with model_for(settings, num_hidden_layers=_SMOKE_DEPTH) as source:
-        return _distil(settings, source, compute)
+        return _distil(spec, source, compute)
 
 
-def _distil(settings: QatSettings, source: ModelSource, compute: Compute) -> int:
+def _distil(spec: RunSpec[QatSettings], source: ModelSource, compute: Compute) -> int:
+    settings = spec.settings
     # Whatever can be refused is refused before the run folder is touched.
     plan = make_plan(settings, source)
-    student_hash = sha256(plan.student.path) if plan.student else ""
     # A refinement draws other rows than the run that made its student.
-    data = choose_examples(settings, source, order=f"{settings.seed}{student_hash}")
+    order = "".join([str(settings.seed), *spec.digests("student").values()])
+    data = choose_examples(settings, source, order, spec.built_in, spec.split)
     _describe(settings, source, plan, data, compute)
     if settings.dry_run:
         if source.has_weights_to_check():
             Teacher(source, compute)
         report = _with_rows(preview(settings, source, plan, compute), data.tallies, data.splits)
-        return finish_dry_run("qat", settings, data.fingerprint, str(compute), report)
+        return finish_dry_run(spec, str(compute), report)
     teacher = Teacher(source, compute)
-    inputs = source.fingerprint() | data.fingerprint | ({str(plan.student.path): student_hash} if plan.student else {})
 
-    with open_run("qat", settings, inputs, str(compute), [OUTPUT]) as run:
+    with open_run(spec, str(compute), [OUTPUT]) as run:
         start, candidate = run.cache / "start.gguf", run.checkpoint / "candidate.gguf"
         if plan.keeps_layout and plan.student:
             start = plan.student.path

@@ -1,18 +1,18 @@
 """The run's rows, tokenised once, with what was learnt about them on the way."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jobs.sft.settings import SftSettings
+from shared.data.built_in import BuiltIn
 from shared.data.encoder import Encoder, fitted
 from shared.data.example import Example
 from shared.data.example_file import ExampleFile
 from shared.data.row import Row, Tally, UnusableRowError
-from shared.data.sources import SAMPLES, find_source
+from shared.data.sources import find_source
+from shared.data.split import Split
 from shared.data.store import RowStore
 from shared.data.template import LostContentError
 from shared.errors import InputError
@@ -59,15 +59,17 @@ class Data:
     first_held_out: list[tuple[Row, list[Example]]]  # to be encoded again by the saved tokenizer
     encoder: RowEncoder
     tallies: dict[str, Tally]  # by flag
-    fingerprint: dict[str, str]
 
 
-def read_data(settings: SftSettings, tokenizer: Any, config: Any, scratch: Path) -> Data:
+def read_data(
+    settings: SftSettings, tokenizer: Any, config: Any, scratch: Path, built_in: BuiltIn, split: Split
+) -> Data:
     context = getattr(config, "max_position_embeddings", None)
     if context and (settings.max_length or 0) > context:
         raise InputError(f"--max-length {settings.max_length} is beyond the model's context. Use {context} or less.")
-    encoder = RowEncoder(tokenizer, config, settings.max_length or min(context or _DEFAULT_LENGTH, _DEFAULT_LENGTH))
-    store = RowStore(find_source(settings.data or str(SAMPLES / "conversations.jsonl")), settings.columns)
+    default_length = built_in.value("max_length", _DEFAULT_LENGTH)
+    encoder = RowEncoder(tokenizer, config, settings.max_length or min(context or default_length, default_length))
+    store = RowStore(built_in.source("data", settings.data, "conversations.jsonl"), settings.columns)
     stores, wanted = {"--data": store}, min(settings.eval_rows, max(1, round(settings.eval_share * store.questions())))
     if settings.eval_data:
         stores["--eval-data"], wanted = RowStore(find_source(settings.eval_data), settings.columns), settings.eval_rows
@@ -75,15 +77,12 @@ def read_data(settings: SftSettings, tokenizer: Any, config: Any, scratch: Path)
     held_store = stores.get("--eval-data", store)
     first: list[tuple[Row, list[Example]]] = []
 
-    def by_question() -> Iterator[list[Example]]:
-        while rows := held_store.take_question():
-            encoded = [(row, encoder.encode(row, held_store.tally)) for row in rows]
-            first.extend(encoded[: _ROWS_TO_KEEP - len(first)])
-            yield _joined(examples for _, examples in encoded)
+    def encode_held_out(rows: list[Row]) -> list[Example]:
+        encoded = [(row, encoder.encode(row, held_store.tally)) for row in rows]
+        first.extend(encoded[: _ROWS_TO_KEEP - len(first)])
+        return [example for _, examples in encoded for example in examples]
 
-    held_out = ExampleFile(
-        scratch / "held-out", itertools.chain(*itertools.islice(filter(None, by_question()), wanted))
-    )
+    held_out = ExampleFile(scratch / "held-out", split.hold_out("held_out", held_store, wanted, encode_held_out))
     train = ExampleFile(
         scratch / "train", (each for row in store.shuffled("") for each in encoder.encode(row, store.tally))
     )
@@ -93,9 +92,4 @@ def read_data(settings: SftSettings, tokenizer: Any, config: Any, scratch: Path)
             f"{store.source.name} leaves too few usable rows: training and held-out data each need one with an answer "
             f"and a prompt of its own. {losses or 'Add rows'}."
         )
-    fingerprint = {name: mark for each in stores.values() for name, mark in each.source.fingerprint().items()}
-    return Data(train, held_out, first, encoder, {name: each.tally for name, each in stores.items()}, fingerprint)
-
-
-def _joined(lists: Iterable[list[Example]]) -> list[Example]:
-    return [example for examples in lists for example in examples]
+    return Data(train, held_out, first, encoder, {name: each.tally for name, each in stores.items()})

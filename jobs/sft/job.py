@@ -1,6 +1,5 @@
 """Fine-tune a model on its answers, save it, and check the saved folder as a user would load it."""
 
-import hashlib
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,49 +10,52 @@ from jobs.sft.preview import length_metrics, preview
 from jobs.sft.results import judge, training_report
 from jobs.sft.settings import ADAPTER, MODEL, SftSettings
 from jobs.sft.task import can_pack, make_task
-from jobs.sft.tokenizer import choose_tokenizer, set_template, tokenizer_files
+from jobs.sft.tokenizer import choose_tokenizer, set_template, template_digests, tokenizer_digests
 from shared import console
 from shared.data.example_file import ExampleFile
 from shared.device import Compute, choose_compute
 from shared.errors import InputError
-from shared.files import sha256
 from shared.memory import free_memory
 from shared.models import ModelSource, model_for
 from shared.networks import load_model
 from shared.report import Report
 from shared.run import Run, finish_dry_run, open_run
+from shared.run_identity import RunSpec, common_inputs, find_run
 from shared.training.checkpoints import best_weights, discard_tensors, read_progress
 from shared.training.loop import Trainer, train
 from shared.training.processes import check_gpus, on_each_rank
 from shared.training.ranks import Ranks
 
 
-def run(settings: SftSettings) -> int:
+def run(given: SftSettings) -> int:
+    inputs = common_inputs(given) | {"tokenizer": tokenizer_digests, "template": template_digests}
+    spec = find_run("sft", given, inputs)
+    settings = spec.settings
     compute = choose_compute(settings.device, settings.dtype)
     check_gpus(settings, compute)
     with (
         model_for(settings, check_tokenizer=not settings.tokenizer) as source,
         tempfile.TemporaryDirectory() as scratch,
     ):
-        return _tune(settings, source, compute, Path(scratch))
+        return _tune(spec, source, compute, Path(scratch))
 
 
-def _tune(settings: SftSettings, source: ModelSource, compute: Compute, scratch: Path) -> int:
+def _tune(spec: RunSpec[SftSettings], source: ModelSource, compute: Compute, scratch: Path) -> int:
+    settings = spec.settings
     # Whatever can be refused is refused before the run folder is touched.
     if getattr(source.config, "quantization_config", None):
         raise InputError("--model is a quantised checkpoint. Name the full-precision model.")
     tokenizer = choose_tokenizer(settings.tokenizer, source, settings.trust_remote_code)
-    template = "no" if tokenizer is None else set_template(tokenizer, settings.template, source)
-    data = read_data(settings, tokenizer, source.config, scratch)
-    inputs = data.fingerprint | _tokenizer_fingerprint(settings, data)
+    template = "no" if tokenizer is None else set_template(tokenizer, settings.template, source, spec.built_in)
+    data = read_data(settings, tokenizer, source.config, scratch, spec.built_in, spec.split)
     _describe(settings, source, template, data, compute)
     if settings.dry_run:
         if source.has_weights_to_check():
             source.weight_files()
-        return finish_dry_run("sft", settings, inputs, str(compute), _with_rows(preview(settings, data, compute), data))
+        return finish_dry_run(spec, str(compute), _with_rows(preview(settings, data, compute), data))
     start = _starting_point(settings, source, data)
 
-    with open_run("sft", settings, source.fingerprint() | inputs, str(compute), [MODEL, ADAPTER]) as run:
+    with open_run(spec, str(compute), [MODEL, ADAPTER]) as run:
         if not (progress := read_progress(run.checkpoint, settings.shards)).finished:
             files = [data.train.shared_as(run.cache / "train"), data.held_out.shared_as(run.cache / "held-out")]
             tokens = [start.untrained, start.stop_ids, start.known_stop]
@@ -101,13 +103,6 @@ def _starting_point(settings: SftSettings, source: ModelSource, data: Data) -> S
         names = " ".join(tokenizer.convert_ids_to_tokens(untrained))
         console.say(f"The model has never learnt {names}, so their rows get a new start and are trained.")
     return Start(settings, source.folder, untrained, stop_ids, next(iter(own), None))
-
-
-def _tokenizer_fingerprint(settings: SftSettings, data: Data) -> dict[str, str]:
-    files = tokenizer_files(settings.tokenizer) if settings.tokenizer else []
-    template = str(getattr(data.encoder.tokenizer, "chat_template", None))
-    marks = {str(file.absolute()): sha256(file) for file in files}
-    return marks | {"the template": hashlib.sha256(template.encode()).hexdigest()}
 
 
 def _describe(settings: SftSettings, source: ModelSource, template: str, data: Data, compute: Compute) -> None:

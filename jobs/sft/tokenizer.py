@@ -1,5 +1,6 @@
 """The tokenizer and the template that the run trains with."""
 
+import hashlib
 import re
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ import jinja2
 import tokenizers
 import transformers
 
+from shared.data.built_in import BuiltIn
 from shared.data.decoding import read_text
 from shared.data.template import ALPACA_TEMPLATE
 from shared.errors import InputError, did_you_mean
+from shared.files import sha256
 from shared.models import ModelSource, check_tokenizer_fits
 
 _NAMED = ("auto", "chat", "alpaca", "tools")
@@ -35,6 +38,18 @@ def tokenizer_files(name: str) -> list[Path]:
     if missing := next((file for file in files or [path / "tokenizer.json"] if not file.is_file()), None):
         raise InputError(f"--tokenizer: there is no {missing}. Name a folder, a tokenizer.json or a vocab.json.")
     return files
+
+
+def tokenizer_digests(name: str) -> dict[str, str]:
+    return {str(file.absolute()): sha256(file) for file in tokenizer_files(name)}
+
+
+def template_digests(name: str) -> dict[str, str]:
+    """Of a template file's text, however it was saved."""
+    path = Path(name).expanduser()
+    if name.lower() in _NAMED or not path.is_file():
+        return {}
+    return {str(path.absolute()): hashlib.sha256(read_text(path).encode()).hexdigest()}
 
 
 def choose_tokenizer(name: str | None, source: ModelSource, trust_remote_code: bool) -> Any:
@@ -74,30 +89,34 @@ def _from_bare_files(files: list[Path], source: ModelSource) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
 
 
-def _tools_template(tokenizer: Any) -> str:
+def _tools_template(tokenizer: Any, built_in: BuiltIn) -> str:
     """Fitted to the vocabulary: a turn must end in one token, and some models need their BOS."""
-    template = (Path(__file__).parent / "templates/tools.jinja").read_text()
+    template = built_in.text("template", ".jinja", (Path(__file__).parent / "templates/tools.jinja").read_text())
     if "<|im_end|>" not in tokenizer.get_added_vocab():
         template = template.replace("'<|im_end|>\\n'", "eos_token + '\\n'")
     return "{{- bos_token -}}" * (tokenizer.bos_token_id in tokenizer.encode("a")[:1]) + template
 
 
-def set_template(tokenizer: Any, name: str, source: ModelSource) -> str:
+def set_template(tokenizer: Any, name: str, source: ModelSource, built_in: BuiltIn) -> str:
     """Give the tokenizer the template that `--template` names, and return which one that is."""
     own = tokenizer.chat_template or getattr(source.tokenizer, "chat_template", None)
     choice = name.lower() if name.lower() in _NAMED else name
     choice = ("chat" if own else "alpaca") if choice == "auto" else choice
     if choice == "chat" and not own:
         raise InputError("--template chat: the model has no chat template. Use alpaca, tools or a .jinja file.")
-    if choice in _NAMED:
-        tokenizer.chat_template = {"chat": own, "alpaca": ALPACA_TEMPLATE, "tools": _tools_template(tokenizer)}[choice]
-        return choice
-    if not (path := Path(name).expanduser()).is_file():
+    if choice == "chat":
+        tokenizer.chat_template = own
+    elif choice == "alpaca":
+        tokenizer.chat_template = built_in.text("template", ".jinja", ALPACA_TEMPLATE)
+    elif choice == "tools":
+        tokenizer.chat_template = _tools_template(tokenizer, built_in)
+    elif (path := Path(name).expanduser()).is_file():
+        tokenizer.chat_template = read_text(path)
+        _check_template(tokenizer, name)
+    else:
         hint = did_you_mean(name, _NAMED)
         raise InputError(f"--template {name} is neither a file nor auto, chat, alpaca or tools.{hint}")
-    tokenizer.chat_template = read_text(path)
-    _check_template(tokenizer, name)
-    return name
+    return choice
 
 
 def _check_template(tokenizer: Any, name: str) -> None:

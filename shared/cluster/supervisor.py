@@ -18,6 +18,7 @@ from shared import console, signals
 from shared.cluster.link import Link, Message, listen
 from shared.cluster.settings import TORCHRUN_VARIABLE, ClusterSettings
 from shared.errors import Ending, OutsideError, ending_of, error_of
+from shared.threads import usable_cores
 
 _LOOPBACK = "127.0.0.1"
 _SAME_SIGNAL_SECONDS = 2  # within these, a second signal is the first one passed on by Make or a scheduler
@@ -39,7 +40,9 @@ def run_ranks(settings: ClusterSettings, module: str, order: Message, peers: lis
     """Run `module.train_rank` on this node's ranks. A follower's peer is the leader, with torchrun on `port`."""
     own = _plain(peers[0].socket.getsockname()[0]) if peers else _LOOPBACK
     kind = type(settings)
-    work = {"module": module, "kind": [kind.__module__, kind.__name__], "settings": settings.model_dump(mode="json")}
+    # The leader's values win, because it alone has read the defaults that the run began with.
+    values = settings.model_dump(mode="json") | order["settings"]
+    work = {"module": module, "kind": [kind.__module__, kind.__name__], "settings": values}
     with ExitStack() as stack:
         received, door = stack.enter_context(signals.deferred()), stack.enter_context(listen(_LOOPBACK))
         if settings.node_rank:
@@ -127,7 +130,7 @@ def _plain(address: str) -> str:
 def _environment(settings: ClusterSettings, own: str) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if not TORCHRUN_VARIABLE.fullmatch(name)}
     threads = variables.get("OMP_NUM_THREADS", "")
-    cores = int(threads) if threads.isdigit() else psutil.cpu_count(logical=False) or 1
+    cores = int(threads) if threads.isdigit() else usable_cores()
     variables |= {"OMP_NUM_THREADS": str(max(1, cores // settings.gpus)), "PYTHONSAFEPATH": "1"}
     variables.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each connection that closes prints a C++ stack
     if (_ROOT / "pyproject.toml").exists():  # a checkout, which need not be installed

@@ -22,14 +22,10 @@ class Source:
     files: tuple[Path, ...] = ()
     revision: str | None = None  # of a hub data set
 
-    def fingerprint(self) -> dict[str, str]:
+    def digests(self) -> dict[str, str]:
         if self.revision:
             return {self.name: self.revision}
-        # Samples go by name, so that a run still resumes after Strop was installed somewhere else.
-        return {
-            f"sample:{file.name}" if file.parent == SAMPLES else str(file.absolute()): sha256(file)
-            for file in self.files
-        }
+        return {str(file.absolute()): sha256(file) for file in self.files}
 
     def records(self, columns: dict[str, str]) -> Iterator[Record]:
         if self.revision:

@@ -100,12 +100,15 @@ class RowStore:
     def questions(self) -> int:
         return int(self._database.execute("SELECT COUNT(DISTINCT question) FROM rows").fetchone()[0])
 
-    def take_question(self) -> list[Row]:
-        """Remove and return all rows of one question, or none when none are left.
+    def question_digests(self) -> Iterator[str]:
+        """In rising order. Questions may be taken meanwhile."""
+        last, following = b"", "SELECT MIN(question) FROM rows WHERE question > ?"
+        while last := self._database.execute(following, (last,)).fetchone()[0]:
+            yield last.hex()
 
-        The order depends on the questions alone, so runs with other seeds or sizes hold out the same ones.
-        """
-        question = self._database.execute("SELECT MIN(question) FROM rows").fetchone()[0]
+    def take_question(self, digest: str) -> list[Row]:
+        """Remove and return all rows of one question."""
+        question = bytes.fromhex(digest)
         rows = list(self._select("WHERE question = ? ORDER BY digest", question))
         self._database.execute("DELETE FROM rows WHERE question = ?", (question,))
         return rows

@@ -47,6 +47,7 @@ def on_each_rank(
     (marker := run.cache / f"seen-{secrets.token_hex(8)}").touch()
     order = {
         "job": run.job,
+        "settings": settings.recorded(),
         "folder": str(run.folder.absolute()),
         "marker": str(marker.absolute()),
         "model": [source.name, str(model.absolute()), None if settings.smoke else source.revision],

@@ -1,0 +1,120 @@
+"""Opening the run folder of any release. No other module knows of older formats.
+
+A folder is only read until its run goes on. `migrate` then brings it up to date, and run.json is written anew.
+`format_1/` holds the defaults, samples and templates of that format, whose runs kept no copy. Those files never change.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shared.data.split import SplitRule
+from shared.errors import InputError
+from shared.files import read_json_or_empty
+from shared.run_record import RECORD, RUN_FORMAT, Digests, RunRecord, StoredRun
+
+_FORMAT_1 = Path(__file__).with_name("format_1")
+# The inputs that format 1 lists, in its order, each with the sample that stands in for it.
+_INPUTS: dict[str, dict[str, str | None]] = {
+    "qat": {"model": None, "data": "prompts.jsonl", "eval_data": None, "other_data": "prose.txt", "student": None},
+    "sft": {"model": None, "data": "conversations.jsonl", "eval_data": None, "tokenizer": None, "template": None},
+    "draft": {"model": None, "data": "prompts.jsonl", "eval_data": None, "drafter": None},
+    "live": {"model": None, "eval_data": "guard.jsonl", "data": "facts.jsonl"},
+    "bench": {"model": None, "data": None, "eval_data": None, "plan": None, "baseline": None},
+}
+_TEMPLATES = {"auto": "alpaca.jinja", "chat": None, "alpaca": "alpaca.jinja", "tools": "tools.jinja"}
+
+
+def open_stored_run(folder: Path) -> StoredRun | None:
+    """None where the folder holds no run."""
+    if not (folder / RECORD).exists():
+        return None
+    document = read_json_or_empty(folder / RECORD)
+    version = document.pop("format", None)
+    try:
+        if version == RUN_FORMAT:
+            return StoredRun(folder, RunRecord(**document))
+        if version == 1:
+            return _open_format_1(folder, document)
+    except (KeyError, TypeError, AttributeError):
+        pass
+    raise InputError(f"{folder / RECORD} is damaged, or from a newer Strop. Upgrade, or name another --out.")
+
+
+def _samples(job: str, settings: dict[str, Any]) -> dict[str, str]:
+    return {name: sample for name, sample in _INPUTS[job].items() if sample and not settings[name]}
+
+
+def _open_format_1(folder: Path, document: dict[str, Any]) -> StoredRun:
+    job, settings = document["job"], document["settings"]
+    table = yaml.safe_load((_FORMAT_1 / "defaults.yaml").read_bytes())[job]
+    values = table["always"] | (table["student"] if settings.get("student") else {})
+    values |= table["smoke"] if settings["smoke"] else {}
+    defaults = [name for name, value in settings.items() if value == values[name]]
+
+    # These entries stand for no file of the user's.
+    built_ins = {"the text", *(f"sample:{sample}" for sample in _samples(job, settings).values())}
+    if settings.get("template", "").lower() in _TEMPLATES:
+        built_ins.add("the template")
+    digests = [digest for name, digest in document["inputs"].items() if name not in built_ins]
+    inputs = dict.fromkeys(_INPUTS[job], digests)
+    record = RunRecord(
+        job, document["dry_run"], settings, defaults, table.get("built_in", {}), inputs, {}, document["outputs"]
+    )
+    return _Format1Run(folder, record)
+
+
+@dataclass(frozen=True)
+class _Format1Run(StoredRun):
+    """It does not say which file belongs to which setting, so each of `record.inputs` lists them all."""
+
+    def changed_inputs(self, inputs: Mapping[str, Digests]) -> set[str]:
+        settings, listed, stored = self.record.settings, _INPUTS[self.record.job], self.record.inputs["model"]
+        if added := {name for name in inputs if settings.get(name) in (None, "none")}:
+            return added
+        files = {path: digest for name in listed for path, digest in inputs.get(name, {}).items()}
+        if list(files.values()) == stored:
+            return set()
+        given = listed.keys() & inputs.keys()
+        return {name for name in given if not set(inputs[name].values()) <= set(stored)} or given
+
+    def built_in_files(self) -> dict[str, Path]:
+        names = _samples(self.record.job, self.record.settings)
+        if template := _TEMPLATES.get(self.record.settings.get("template", "").lower()):
+            names["template"] = template
+        return {setting: _FORMAT_1 / name for setting, name in names.items()}
+
+    def split_rules(self) -> dict[str, SplitRule]:
+        """draft needs none, because its prompts.jsonl has the parts."""
+        settings = self.record.settings
+
+        def lowest_digests(limit: str, share: int) -> SplitRule:
+            return lambda store: (
+                sorted(store.question_digests()),
+                min(settings[limit], max(1, store.questions() // share)),
+            )
+
+        if self.record.job == "qat":
+            return {
+                "held_out": lowest_digests("eval_rows", 1 if settings["eval_data"] else 5),
+                "validation": lowest_digests("validation_rows", 10),
+                "other": lowest_digests("other_rows", 1),
+            }
+        if self.record.job == "sft":
+            share = 1 if settings["eval_data"] else settings["eval_share"]
+            return {
+                "held_out": lambda store: (
+                    sorted(store.question_digests()),
+                    min(settings["eval_rows"], max(1, round(share * store.questions()))),
+                )
+            }
+        return {}
+
+    def migrate(self) -> None:
+        if self.record.job == "bench" and not self.record.settings["data"]:
+            # The text was Python's manual, which this Python may word otherwise. One table must not mix the two.
+            for path in self.folder.glob("checkpoint/quality-*"):
+                path.unlink()

@@ -1,0 +1,131 @@
+"""Finding the earlier attempt of the run that a command asks for, and taking over what that attempt had."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from shared.data.built_in import BuiltIn
+from shared.data.sources import find_source
+from shared.data.split import Split
+from shared.errors import InputError
+from shared.files import read_json_or_empty, sha256
+from shared.migrations import open_stored_run
+from shared.models import model_digests
+from shared.run_record import Digests, RunRecord, StoredRun
+from shared.settings import JobSettings, flag
+
+Settings = TypeVar("Settings", bound=JobSettings)
+# For each setting that names an input: from its value to its digests. One without any is compared by its value.
+Inputs = Mapping[str, Callable[[str], Digests]]
+
+
+def data_digests(name: str) -> Digests:
+    return find_source(name).digests()
+
+
+def path_digests(name: str) -> Digests:
+    path = Path(name).expanduser().resolve()
+    return {str(path): sha256(path)} if path.exists() else {}
+
+
+def common_inputs(settings: JobSettings) -> dict[str, Callable[[str], Digests]]:
+    """--model, --data and --eval-data. A dry run reads no weights."""
+    model = model_digests if not settings.smoke else lambda _: {"smoke": "random"}
+    return ({} if settings.dry_run else {"model": model}) | {"data": data_digests, "eval_data": data_digests}
+
+
+@dataclass
+class RunSpec(Generic[Settings]):
+    """The run that a command asks for."""
+
+    job: str
+    settings: Settings
+    defaults: list[str]  # the settings that the command leaves out
+    inputs: Inputs
+    resumes: Path | None = None  # the folder of its earlier attempt
+    built_in: BuiltIn = field(default_factory=BuiltIn)
+    split: Split = field(default_factory=Split)
+    _digests: dict[tuple[str, str], Digests] = field(default_factory=dict)  # large weights take minutes to read
+
+    def digests(self, setting: str) -> Digests:
+        if not (value := getattr(self.settings, setting)):
+            return {}
+        if (setting, value) not in self._digests:
+            self._digests[setting, value] = self.inputs[setting](value)
+        return self._digests[setting, value]
+
+    def digests_by_setting(self) -> dict[str, Digests]:
+        return {setting: self.digests(setting) for setting in self.inputs if self.digests(setting)}
+
+    def digests_by_path(self) -> Digests:
+        files = {path: digest for each in self.digests_by_setting().values() for path, digest in each.items()}
+        return files | self.built_in.digests
+
+    def record(self, outputs: Collection[str]) -> RunRecord:
+        settings = self.settings
+        inputs = {setting: list(each.values()) for setting, each in self.digests_by_setting().items()}
+        kept = self.defaults, self.built_in.values, inputs, self.split.questions
+        return RunRecord(self.job, settings.dry_run, settings.recorded(), *kept, list(outputs))
+
+    def is_closed(self, folder: Path) -> bool:
+        return read_json_or_empty(folder / "report.json").get("status") == "passed" and not self.settings.REOPENS
+
+    def free_to_change(self, folder: Path) -> Collection[str]:
+        return self.settings.PLACES if self.is_closed(folder) else self.settings.free_to_change(folder)
+
+    def differences(self, stored: StoredRun, free: Collection[str]) -> list[str]:
+        """What makes the stored run another one than this, in words."""
+        if stored.record.job != self.job:
+            return [f"it is a {stored.record.job} run"]
+        # A setting that is newer than the run had its default there.
+        before = {name: each.default for name, each in type(self.settings).model_fields.items()}
+        before |= stored.record.settings
+        reworded = {
+            name: f"{flag(name)} was {before[name]} and is now {value}"
+            for name, value in self.settings.recorded().items()
+            if name not in free and before[name] != value
+        }
+        if changed := [text for name, text in reworded.items() if name not in self.inputs]:
+            return changed
+        inputs = self.digests_by_setting()
+        changed_inputs = stored.changed_inputs(inputs) | (reworded.keys() - inputs.keys())
+        return [reworded.get(name) or self._change_of(name, stored) for name in sorted(changed_inputs)]
+
+    def _change_of(self, setting: str, stored: StoredRun) -> str:
+        known = stored.record.inputs.get(setting, ())
+        files = [path for path, digest in self.digests_by_setting().get(setting, {}).items() if digest not in known]
+        return f"{', '.join(files) or flag(setting)} has changed"
+
+
+def find_run(job: str, settings: Settings, inputs: Inputs) -> RunSpec[Settings]:
+    """A run that was begun earlier gets its own defaults, samples and held-out rows, whatever today's are."""
+    defaults = [name for name in settings.recorded() if name not in settings.model_fields_set]
+    new = RunSpec(job, settings, defaults, inputs)
+    for stored in _candidates(job, settings):
+        earlier: dict[str, Any] = {
+            name: stored.record.settings[name] for name in stored.record.defaults if name in defaults
+        }
+        spec = replace(new, settings=settings.model_copy(update=earlier))
+        free = spec.free_to_change(stored.folder) if settings.out else settings.FREE_TO_CHANGE
+        if not spec.differences(stored, free):
+            built_in = BuiltIn(stored.built_in_files(), dict(stored.record.built_in))
+            return replace(spec, resumes=stored.folder, built_in=built_in, split=Split(stored.split_rules()))
+        if settings.out and not settings.overwrite and stored.record.job == job:
+            return spec  # it will be refused, for its true differences alone
+    return new
+
+
+def _candidates(job: str, settings: JobSettings) -> Iterator[StoredRun]:
+    """The run in --out, unless it is to be replaced; without --out, the unfinished ones, the newest first."""
+    if settings.dry_run:
+        return
+    newest_first = sorted(Path("runs", job).glob("[0-9]*"), reverse=True)
+    for folder in [Path(settings.out).expanduser()] if settings.out else newest_first:
+        if (settings.out and not settings.overwrite) or not (folder / "report.json").exists():
+            stored = None
+            with suppress(InputError):  # claiming the folder says what is wrong with it
+                stored = open_stored_run(folder)
+            if stored and not stored.record.dry_run:
+                yield stored

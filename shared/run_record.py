@@ -1,0 +1,50 @@
+"""run.json: what identifies a run, and what it must keep from one attempt to the next."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from shared.data import built_in
+from shared.data.split import SplitRule, recorded_rule
+from shared.files import write_json
+
+RECORD, RUN_FORMAT = "run.json", 2
+Digests = dict[str, str]  # of one input: each file's SHA-256 by its path, or a hub revision by its name
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    job: str
+    dry_run: bool
+    settings: dict[str, Any]
+    defaults: list[str]  # the settings that the user left out
+    built_in: dict[str, Any]  # the defaults that the job applied itself
+    inputs: dict[str, list[str]]  # the digests of each setting's files
+    split: dict[str, list[str]]  # the digests of each held-out part's questions
+    outputs: list[str]  # the names that the job may write beside the files of every run
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / RECORD, {"format": RUN_FORMAT, **asdict(self)})
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A run folder as the next attempt sees it."""
+
+    folder: Path
+    record: RunRecord
+
+    def changed_inputs(self, inputs: Mapping[str, Digests]) -> set[str]:
+        """The settings whose files are not those that the run had. Where they lie does not count."""
+        stored = self.record.inputs
+        return {name for name in {*stored, *inputs} if stored.get(name, []) != list(inputs.get(name, {}).values())}
+
+    def built_in_files(self) -> dict[str, Path]:
+        return {path.stem: path for path in (self.folder / built_in.FOLDER).glob("*")}
+
+    def split_rules(self) -> dict[str, SplitRule]:
+        return {part: recorded_rule(questions) for part, questions in self.record.split.items()}
+
+    def migrate(self) -> None:
+        """Bring the folder's other files to today's format before the run goes on. Safe to cut short and repeat."""
