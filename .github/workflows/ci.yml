@@ -39,8 +39,4 @@ jobs:
       - uses: actions/checkout@v5
       - run: docker build --file "$DOCKERFILE" --build-arg BASE_IMAGE=python:3.12 --tag "$IMAGE" .
       - name: Run each job's smoke test
-        run: |
-          for job in $(docker compose --profile jobs config --services); do
-            docker compose run --rm "$job" --smoke
-            test -O "runs/$job/latest/report.json"
-          done
+        run: .github/smoke.sh

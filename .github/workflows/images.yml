@@ -28,10 +28,7 @@ jobs:
           docker build --file "$DOCKERFILE" --tag "$IMAGE" --build-arg "VERSION=$GITHUB_REF_NAME"
           --build-arg "REVISION=$GITHUB_SHA" --build-arg "SOURCE=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" .
       - name: Run each job's smoke test
-        run: |
-          for job in $(docker compose --profile jobs config --services); do
-            docker compose run --rm "$job" --smoke
-          done
+        run: .github/smoke.sh
       - name: Push, if the variable IMAGE_REPOSITORY says where
         if: vars.IMAGE_REPOSITORY != '' && github.ref_type == 'tag'
         env:
