@@ -8,6 +8,7 @@ JOBS := $(patsubst jobs/%/job.py,%,$(wildcard jobs/*/job.py))
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := $(PIP) install --quiet --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 # The launcher needs no torch, so a mistake or a submission to a cluster does not wait for it to install.
 JOB_NEEDS := $(VENV)/$(if $(filter docker k8s,$(value RUNNER)),.launcher,.jobs)
 
@@ -20,7 +21,8 @@ MAKEOVERRIDES :=
 endif
 
 STEPS := pipeline-sft pipeline-qat pipeline-draft pipeline-bench
-.PHONY: help $(JOBS) pipeline $(STEPS) install llama-cpp lint format test test-integration test-gpu images
+.PHONY: help $(JOBS) pipeline $(STEPS) install llama-cpp lint format test test-quick test-integration test-release
+.PHONY: install-tests test-gpu images
 .DELETE_ON_ERROR:
 
 help: ## Show this list
@@ -45,7 +47,9 @@ $(STEPS): $(VENV)/.jobs
 
 install: $(VENV)/.jobs ## Build the virtual environment; other targets do so on first use
 
-llama-cpp: $(VENV)/.llama-cpp ## Add the llama.cpp runtime that qat checks with (compiles for about ten minutes)
+install-tests: $(VENV)/.dev $(VENV)/.llama-cpp-wheel
+
+llama-cpp: $(VENV)/.llama-cpp ## Add the llama.cpp runtime that qat checks with (compiles for about four minutes)
 
 lint: $(VENV)/.dev ## Check style, types and imports
 	$(BIN)/ruff check .
@@ -57,11 +61,18 @@ format: $(VENV)/.dev ## Reformat the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-test: lint ## Lint, then the quick tests
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --ignore tests/integration --ignore tests/gpu
+# Side by side, because mypy uses one core.
+test: $(VENV)/.dev ## Lint, types and the quick tests
+	@$(MAKE) --no-print-directory --jobs 2 lint test-quick
 
-test-integration: $(VENV)/.dev $(VENV)/.llama-cpp ## Test against the real model, llama.cpp, SGLang, vLLM and Kubernetes
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile tests/integration --durations 5
+test-quick: $(VENV)/.dev
+	$(PYTEST) --tier quick -n auto --maxprocesses 8 --dist worksteal
+
+test-integration: $(VENV)/.dev $(VENV)/.llama-cpp ## Each job against its real consumer, and Compose and Kubernetes
+	$(PYTEST) --tier integration -n 2 --dist loadfile --durations 5
+
+test-release: $(VENV)/.dev $(VENV)/.llama-cpp ## Long trainings, every fault, several ranks, images, installs and peers
+	$(PYTEST) --tier release -n 2 --dist loadfile --durations 5
 
 test-gpu: $(VENV)/.dev ## The tests that need a GPU
 	$(BIN)/pytest tests/gpu
@@ -88,9 +99,12 @@ $(VENV)/.dev: $(VENV)/.jobs
 	$(INSTALL) --editable '.[dev]'
 	@touch $@
 
-# The wheel is kept outside the checkout. It is built for any CPU of this kind, so that an image can use it too.
-$(VENV)/.llama-cpp: constraints.txt | $(VENV)/.jobs
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF $$CMAKE_ARGS" $(PIP) wheel --no-deps --constraint constraints.txt \
-		--find-links "$$STROP_CACHE/wheels" --wheel-dir "$$STROP_CACHE/wheels" llama-cpp-python
+# The wheel is kept outside the checkout. Building it needs no torch, so `make -j` does that beside the other installs.
+$(VENV)/.llama-cpp-wheel: constraints.txt | $(VENV)/.launcher
+	CMAKE_ARGS="-DCMAKE_PROJECT_INCLUDE='$(CURDIR)/docker/llama-cpp.cmake' $$CMAKE_ARGS" $(PIP) wheel --no-deps \
+		--constraint constraints.txt --find-links "$$STROP_CACHE/wheels" --wheel-dir "$$STROP_CACHE/wheels" llama-cpp-python
+	@touch $@
+
+$(VENV)/.llama-cpp: $(VENV)/.llama-cpp-wheel | $(VENV)/.jobs
 	$(INSTALL) --find-links "$$STROP_CACHE/wheels" llama-cpp-python
 	@touch $@

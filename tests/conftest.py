@@ -1,13 +1,75 @@
 import base64
+import fnmatch
 import functools
+import gc
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
+from shared.report import Check
 from shared.tiny import save_tiny_model
-from tests.helpers import MODELS, QUICK_BENCH, QUICK_DRAFT, QUICK_QAT, QUICK_SFT, strop, token_rows, write_rows
+from tests.helpers import (
+    MODELS,
+    QUICK_BENCH,
+    QUICK_DRAFT,
+    QUICK_QAT,
+    QUICK_SFT,
+    narrow,
+    strop,
+    token_rows,
+    write_rows,
+)
+
+SLOW_TIERS = ("release", "integration")
+
+
+def tier_of(item):
+    """The slowest that its folder or one of its marks names."""
+    named = {item.path.parent.name, *(mark.name for mark in item.iter_markers())}
+    return next((tier for tier in ("gpu", *SLOW_TIERS) if tier in named), "quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=["quick", *SLOW_TIERS], help="run only the tests of this tier")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """These folders import programs that the quick tests do without."""
+    return (config.getoption("tier") == "quick" and collection_path.name in SLOW_TIERS) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if tier := config.getoption("tier"):
+        config.hook.pytest_deselected(items=[item for item in items if tier_of(item) != tier])
+        items[:] = [item for item in items if tier_of(item) == tier]
+    gc.freeze()  # or every collection walks all that has been imported
+
+
+@pytest.fixture(autouse=True)
+def no_unread_work(request, monkeypatch):
+    """Plots and llama.cpp's process would be much of a tiny run. The runs that fixtures share still have both."""
+    if tier_of(request.node) == "quick":
+        monkeypatch.setattr("jobs.qat.runtime.environment", dict)
+        for kind in () if request.node.get_closest_marker("plots") else ("Plot", "Map"):
+            monkeypatch.setattr(f"shared.plots.{kind}.data_uri", lambda _: "")
+
+
+@pytest.fixture(autouse=True)
+def planted_faults_fail(request, monkeypatch):
+    failed, init = [], Check.__init__
+
+    def watched(check, *arguments, **keywords):
+        init(check, *arguments, **keywords)
+        if check.status == "failed":
+            failed.append(check.name)
+
+    monkeypatch.setattr(Check, "__init__", watched)
+    yield
+    for mark in request.node.iter_markers("plants"):
+        assert fnmatch.filter(failed, *mark.args), f"the check {mark.args[0]} did not fail"
 
 
 @pytest.fixture(scope="session")
@@ -20,10 +82,15 @@ def test_data():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     @functools.cache
-    def build(name="llama"):
-        return save_tiny_model(tmp_path_factory.mktemp(name), MODELS[name][0], **MODELS[name][1])
+    def build(name="llama", **sizes):
+        return save_tiny_model(tmp_path_factory.mktemp(name), MODELS[name][0], **MODELS[name][1] | sizes)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def narrow_model(tiny_model):
+    return lambda name="llama": tiny_model(name, **narrow(name))
 
 
 @pytest.fixture(scope="session")
@@ -32,13 +99,13 @@ def token_data(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def qat_settings(tiny_model, token_data):
-    return QUICK_QAT | {"model": tiny_model(), "data": token_data}
+def qat_settings(narrow_model, token_data):
+    return QUICK_QAT | {"model": narrow_model(), "data": token_data}
 
 
 @pytest.fixture(scope="session")
-def sft_settings(tiny_model):
-    return QUICK_SFT | {"model": tiny_model()}
+def sft_settings(narrow_model):
+    return QUICK_SFT | {"model": narrow_model()}
 
 
 def runner(job, defaults, folder):
@@ -80,7 +147,7 @@ def finished_draft(draft_settings, tmp_path_factory):
 
 @pytest.fixture
 def bench(tiny_model, tmp_path):
-    return runner("bench", QUICK_BENCH | {"model": tiny_model()}, tmp_path)
+    return runner("bench", QUICK_BENCH | {"model": tiny_model(hidden_size=64, intermediate_size=64)}, tmp_path)
 
 
 @pytest.fixture(scope="session")
@@ -89,6 +156,13 @@ def finished_qat(qat_settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
     assert strop("qat", **qat_settings, out=folder) == 0
     return folder
+
+
+@pytest.fixture
+def trained_qat(qat, finished_qat, tmp_path):
+    """Like `qat`, in a run that was stopped after its training, so that only writing and checking are left."""
+    shutil.copytree(finished_qat, tmp_path / "run", ignore=shutil.ignore_patterns("report.*", "model.gguf"))
+    return qat
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -45,6 +46,8 @@ MODELS = {
     "qwen3": ("qwen3", {}),
     "qwen35": ("qwen3_5_text", HYBRID),
 }
+# For whole runs, whose time goes into loops over columns and tiles. 64 is the narrowest that a ternary format holds.
+NARROW = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
 QUICK_QAT = {
     "layers": "0,1",
     "device": "cpu",
@@ -89,9 +92,24 @@ QUICK_BENCH = {
 }
 
 
+def narrow(name):
+    hybrid = {"head_dim": 64, "num_attention_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    return NARROW | (hybrid if name == "qwen35" else {})
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def planting(check, *values, **options):
+    """The parameters of a test that plants this check's fault. The check is the first of them."""
+    return pytest.param(check, *values, marks=pytest.mark.plants(check), **options)
+
+
+def in_release(*cases):
+    """Further cases of a quick test, for `make test-release`."""
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.release) for case in cases]
 
 
 def token_rows(count=120, vocabulary=32, seed=0):

@@ -1,27 +1,34 @@
 """`strop live`, killed half way through the write of its second update."""
 
+import multiprocessing
 import os
 import signal
-import sys
 
 from jobs.live import served
-from jobs.live.__main__ import main
 from jobs.live.patch import Patch
+from tests.helpers import strop
 
-apply, calls = Patch.apply, []
 
+def _train(watched, settings):
+    apply, calls = Patch.apply, []
 
-def apply_half(patch):
-    calls.append(None)
-    if len(calls) == 2:
-        del patch.pieces[len(patch.pieces) // 2 :]
+    def apply_half(patch):
+        calls.append(None)
+        if len(calls) == 2:
+            del patch.pieces[len(patch.pieces) // 2 :]
+            apply(patch)
+            os.kill(os.getpid(), signal.SIGKILL)
         apply(patch)
-        os.kill(os.getpid(), signal.SIGKILL)
-    apply(patch)
 
-
-if __name__ == "__main__":
     Patch.apply = apply_half
-    if sys.argv[1] == "unwatched":
+    if not watched:
         served._WATCHDOG = ""
-    main(sys.argv[2:])
+    strop("live", **settings)
+
+
+def killed_in_an_update(watched=True, **settings):
+    """Its exit code. The process is forked, which saves the imports."""
+    process = multiprocessing.get_context("fork").Process(target=_train, args=(watched, settings))
+    process.start()
+    process.join()
+    return process.exitcode

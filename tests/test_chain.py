@@ -15,6 +15,7 @@ def trained_in_place(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("job", "settings"), [("sft", {}), ("qat", {}), ("draft", {"taps": 0}), ("bench", {})])
+@pytest.mark.integration
 def test_the_model_that_live_saves_feeds_the_others(request, trained_in_place, job, settings):
     weights = trained_in_place / "model/model.safetensors"
     report = report_of(request.getfixturevalue(job)(model=weights.parent, **settings))

@@ -81,11 +81,13 @@ def assert_estimate_holds(job, folder, **settings):
         ("bench", QUICK_BENCH | {"random_plans": 0, "repeats": 1, "quality_rows": 1}),
     ],
 )
+@pytest.mark.release
 def test_the_estimate_is_near_the_measured_peak(model, tmp_path, job, settings):
     assert_estimate_holds(job, tmp_path, model=model, **settings)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.release
 def test_lives_estimate_is_near_the_measured_peak(model, tmp_path):
     with serving(FaultyEngine(model, tmp_path / "share")) as url:
         settings = QUICK_LIVE | {"max_steps": 1, "lr": 1e-5, "samples": 0}

@@ -111,6 +111,7 @@ def case(unbroken, inputs, tmp_path):
     ("fault", "code", "shares"),
     [("SIGTERM", 143, (0.3, 0.6, 1)), ("kill -9", -9, (0.05, 0.4, 0.7, 0.9, 1)), ("full disk", 1, (0, 0.5, 0.8, 1))],
 )
+@pytest.mark.release
 def test_a_run_that_is_broken_again_and_again_ends_as_an_unbroken_one(case, fault, code, shares):
     for point in case.points(*shares):
         run = attempt(case.job, case.settings, fault, point)
@@ -121,6 +122,7 @@ def test_a_run_that_is_broken_again_and_again_ends_as_an_unbroken_one(case, faul
 
 
 @pytest.mark.parametrize("share", [0.7, 1])
+@pytest.mark.release
 def test_cut_off_checkpoints_are_made_again(case, share):
     attempt(case.job, case.settings, "kill -9", *case.points(share))
     # live's weights from before the run are the one thing that cannot be made again.
@@ -132,6 +134,7 @@ def test_cut_off_checkpoints_are_made_again(case, share):
     torch.testing.assert_close(torch.tensor(logged(case.settings["out"])), torch.tensor(case.losses), rtol=5e-3, atol=0)
 
 
+@pytest.mark.release
 def test_running_out_of_memory(case):
     run = attempt(case.job, case.settings, "no memory", "settings.yaml")
     assert run.code == 1 and "Out of memory" in run.message()
@@ -139,6 +142,7 @@ def test_running_out_of_memory(case):
     case.assert_resumes()
 
 
+@pytest.mark.release
 def test_a_second_run_on_the_folder_is_refused_and_does_no_harm(case):
     process, wait = start(case.job, case.settings, "pause", *case.points(0.5))
     first = psutil.Process(process.pid)
@@ -150,6 +154,7 @@ def test_a_second_run_on_the_folder_is_refused_and_does_no_harm(case):
     case.assert_resumes()
 
 
+@pytest.mark.release
 def test_an_unwritable_out(case, tmp_path):
     (tmp_path / "file").write_text("mine")
     for run in (

@@ -61,6 +61,7 @@ def test_dflash_loads_the_export_and_gives_the_same_logits_and_rounds(oracles, p
 
 
 @pytest.mark.parametrize("weights", ["gamma", "dpace"])
+@pytest.mark.release
 def test_the_loss_is_specforges(oracles, pair, finished_draft, weights):
     from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
     from specforge.modeling.draft.dflash import DFlashDraftModel
@@ -80,6 +81,7 @@ def test_the_loss_is_specforges(oracles, pair, finished_draft, weights):
     assert sum(map(task.weight, rows)) == pytest.approx(weight.item() if weights == "gamma" else 23)
 
 
+@pytest.mark.release
 def test_regeneration_on_sglang_survives_the_servers_death(draft, draft_settings, tmp_path):
     install("sglang", on_gpu=False)
     settings = {"stages": "regenerate", "rows": 60, "max_new_tokens": 40, "concurrency": 2, "retries": 1}
@@ -105,6 +107,7 @@ def test_regeneration_on_sglang_survives_the_servers_death(draft, draft_settings
     assert sum(first["answer"][:4] == second["answer"][:4] for first, second in zip(theirs, ours, strict=True)) > 50
 
 
+@pytest.mark.release
 def test_sglangs_hidden_states_are_those_of_transformers(draft, pair, monkeypatch):
     install("sglang", on_gpu=False)
     put, errors = StateCache.put, []

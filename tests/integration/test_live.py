@@ -3,8 +3,6 @@
 import os
 import re
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -24,8 +22,6 @@ from shared.models import open_model
 from shared.settings import DEFAULT_MODEL
 from tests.helpers import (
     QUICK_LIVE,
-    ROOT,
-    flags,
     private_bytes,
     report_of,
     start_strop,
@@ -34,6 +30,7 @@ from tests.helpers import (
     wait_for,
     write_rows,
 )
+from tests.killed_trainer import killed_in_an_update
 
 QUESTION, SENTENCE = "What is the name of our night train?", "Our night train is called the Copper Heron."
 ROW = Example.of([5, 9, 7, 5, 9, 11], [20, 21, 22, 2])
@@ -72,7 +69,7 @@ def state(place):
         return digest(served.shared.tensors), served.engine.logprobs(Example.of(ROW.ids[:1], ROW.ids[1:]))
 
 
-@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+@pytest.mark.parametrize("engine", ["sglang", pytest.param("vllm", marks=pytest.mark.release)])
 def test_smollm2_is_taught_a_sentence_and_kept_from_ruin(engine, tmp_path):
     lesson = {
         "data": write_rows(tmp_path / "fact.jsonl", [{"prompt": QUESTION, "answer": SENTENCE}]),
@@ -111,6 +108,7 @@ def tiny(request, tiny_model, tmp_path_factory):
         yield place
 
 
+@pytest.mark.release
 def test_clients_lose_no_request_through_ten_updates(tiny, tmp_path):
     done, client = threading.Event(), Client(tiny["server"], seconds=300)
     request = {"model": client.models()[0]["id"], "prompt": ROW.prompt, "max_tokens": 24, "ignore_eos": True}
@@ -134,10 +132,10 @@ def test_clients_lose_no_request_through_ten_updates(tiny, tmp_path):
     }
 
 
+@pytest.mark.release
 def test_a_kill_in_the_middle_of_a_write_is_recovered_without_a_command(tiny, tmp_path):
     before = state(tiny)
-    command = [sys.executable, "-m", "tests.killed_trainer", "watched", *flags(**QUICK_LIVE, **tiny, out=tmp_path)]
-    assert subprocess.run(command, cwd=ROOT).returncode == -9
+    assert killed_in_an_update(**QUICK_LIVE, **tiny, out=tmp_path) == -9
     wait_for(lambda: "serves again" in (tiny["share_dir"] / "recovery.log").read_text())
     assert state(tiny) == before
     assert strop("live", **QUICK_LIVE, **tiny, out=tmp_path) == 0 and state(tiny) != before

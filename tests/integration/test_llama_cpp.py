@@ -20,7 +20,7 @@ from jobs.qat.teacher import Teacher
 from shared.data.sources import SAMPLES
 from shared.models import open_model
 from shared.tiny import save_tiny_model
-from tests.helpers import CPU, MODELS, logits_of, open_student, report_of, rewrite, statuses, strop
+from tests.helpers import CPU, MODELS, NARROW, logits_of, open_student, report_of, rewrite, statuses, strop
 
 IDS = [(37 * n * n + 11) % 500 + 3 for n in range(48)]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -93,14 +93,16 @@ def test_the_recorded_bonsai_style_file_converts_and_loads(folded_qwen35, tmp_pa
     ],
     ids=["an old build ignores the rotation", "wrong RoPE", "does not load", "merges lost"],
 )
-def test_the_checks_see_a_file_that_only_llama_cpp_reads_wrongly(qat, monkeypatch, tmp_path, check, metadata):
+def test_the_checks_see_a_file_that_only_llama_cpp_reads_wrongly(
+    qat, tiny_model, monkeypatch, tmp_path, check, metadata
+):
     run = runtime.run_in_llama_cpp
 
     def on_a_faulty_copy(file, request, scratch):
         return run(container.read(rewrite(file.path, tmp_path / "faulty.gguf", metadata)), request, scratch)
 
     monkeypatch.setattr(runtime, "run_in_llama_cpp", on_a_faulty_copy)
-    assert statuses(qat(expect=3))[check] == "failed"
+    assert statuses(qat(expect=3, model=tiny_model()))[check] == "failed"
 
 
 @pytest.mark.parametrize(
@@ -109,7 +111,7 @@ def test_the_checks_see_a_file_that_only_llama_cpp_reads_wrongly(qat, monkeypatc
     ids=lambda steps: str(vocabulary._PRE_TOKENIZERS.get(steps, steps)),
 )
 def test_each_kind_of_tokenizer_splits_text_as_in_llama_cpp(qat, tmp_path, steps):
-    folder, pre = save_tiny_model(tmp_path / "model", vocab_size=768), tokenizers.pre_tokenizers
+    folder, pre = save_tiny_model(tmp_path / "model", vocab_size=768, **NARROW), tokenizers.pre_tokenizers
     text = [(SAMPLES / "prose.txt").read_text(), *[runtime._SAMPLE_TEXT] * 30]
     special = ["<unk>", "<s>", "</s>"]
     if steps == "sentencepiece":
@@ -138,10 +140,23 @@ def test_each_kind_of_tokenizer_splits_text_as_in_llama_cpp(qat, tmp_path, steps
     assert statuses(qat(model=folder, layers=1, steps=0))["llama_cpp_tokenizer"] == "passed"
 
 
+def assert_passes_and_chats(folder):
+    assert set(statuses(folder).values()) == {"passed"}
+    chat = next(table for table in report_of(folder)["tables"] if table["title"] == "A chat in llama.cpp")
+    assert "Paris" in chat["rows"][0][1]
+
+
+def test_the_real_model_runs_and_chats_after_a_short_training(tmp_path):
+    sizes = {"block_tokens": 2048, "sensitivity_tokens": 256, "steps": 0, "eval_rows": 4, "validation_rows": 2}
+    assert (
+        strop("qat", layers=7, data=SAMPLES / "conversations.jsonl", other_rows=0, samples=0, out=tmp_path, **sizes)
+        == 0
+    )
+    assert_passes_and_chats(tmp_path)
+
+
+@pytest.mark.release
 def test_the_real_model_meets_its_figure_and_chats(test_data, tmp_path):
     assert strop("qat", layers="7,8", data=test_data / "data/eval/gsm8k_train.jsonl", out=tmp_path) == 0
-    report = report_of(tmp_path)
-    assert report["metrics"]["kl_after"] <= 0.022
-    assert set(statuses(tmp_path).values()) == {"passed"}
-    chat = next(table for table in report["tables"] if table["title"] == "A chat in llama.cpp")
-    assert "Paris" in chat["rows"][0][1]
+    assert report_of(tmp_path)["metrics"]["kl_after"] <= 0.022
+    assert_passes_and_chats(tmp_path)

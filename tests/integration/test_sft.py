@@ -22,6 +22,7 @@ BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instr
         ("chat/openai_retail_agent_40.jsonl", 40, {"template": "tools", "max_length": 8192}, "<|im_end|>⟧"),
     ],
 )
+@pytest.mark.release
 def test_public_data_sets_are_marked_up_to_their_terminator(test_data, tmp_path, name, rows, settings, ending):
     assert strop("sft", data=test_data / "data" / name, dry_run=True, out=tmp_path, **settings) == 0
     report = report_of(tmp_path)
@@ -35,6 +36,14 @@ def test_smollm2s_template_is_refused_for_tool_calls(test_data, capsys, name):
     assert "--template tools" in capsys.readouterr().err
 
 
+def test_the_real_model_is_tuned_and_reloads_in_transformers(tmp_path):
+    assert strop("sft", out=tmp_path, max_steps=2, batch_size=4, eval_rows=2, samples=1, sample_tokens=8) == 0
+    assert set(statuses(tmp_path).values()) == {"passed"}
+    metrics = report_of(tmp_path)["metrics"]
+    assert metrics["eval_loss_after"] < metrics["eval_loss_before"] - 0.05
+
+
+@pytest.mark.release
 def test_the_default_run_teaches_the_samples_form_of_answer(tmp_path):
     assert strop("sft", out=tmp_path, samples=4, sample_tokens=64) == 0
     report = report_of(tmp_path)

@@ -41,6 +41,7 @@ def test_text_stays_text_everywhere_in_the_page(tmp_path):
 
 
 @pytest.mark.parametrize("plot", [Plot("", TEXT, "y", {TEXT: [(0, 1), (1, 2)]}), Map("", TEXT, "y", [[0, 1]])])
+@pytest.mark.plots
 def test_a_label_with_dollar_signs_is_drawn_as_it_is(plot):
     with matplotlib.rc_context({"svg.fonttype": "none"}):  # letters in place of their outlines
         image = ElementTree.fromstring(base64.b64decode(plot.data_uri().partition(",")[2]))

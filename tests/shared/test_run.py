@@ -15,13 +15,15 @@ from shared.files import atomic
 from shared.report import Check, Report
 from shared.run import open_run
 from shared.run_folder import AlreadyFinishedError
+from shared.run_identity import find_run
 from shared.settings import JobSettings
 from shared.storage import save_checkpoint
 from tests.helpers import ROOT, report_of
 
 
-def opened(out=None, inputs=None, **settings):
-    return open_run("demo", JobSettings(out=out and str(out), **settings), inputs or {"a": "1"}, "CPU", ["result"])
+def opened(out=None, inputs=None, kind=JobSettings, **settings):
+    settings = kind(out=out and str(out), **settings)
+    return open_run(find_run("demo", settings, {"model": lambda _: inputs or {"a": "1"}}), "CPU", ["result"])
 
 
 def finish(run, value=0.0):
@@ -139,10 +141,10 @@ def test_a_terminal_without_unicode_gets_escapes():
 
 
 def test_a_run_from_before_a_setting_existed_had_its_default(tmp_path):
-    with open_run("demo", JobSettings(out=str(tmp_path)), {}, "CPU", ["result"]) as run:
+    with opened(tmp_path) as run:
         finish(run)
     for settings, error in [({"leader": "elsewhere"}, AlreadyFinishedError), ({"nodes": 2}, InputError)]:
-        with pytest.raises(error), open_run("demo", ClusterSettings(out=str(tmp_path), **settings), {}, "CPU", []):
+        with pytest.raises(error), opened(tmp_path, kind=ClusterSettings, **settings):
             pass
 
 

@@ -23,6 +23,7 @@ def docker(tmp_path):
     return run
 
 
+@pytest.mark.integration
 def test_variables_reach_the_job_as_text(tmp_path, tiny_model, token_data):
     out = tmp_path / AWKWARD
     process = make("qat", "LAYERS=0,1", "DRY_RUN=1", f"MODEL={tiny_model()}", f"DATA={token_data}", f"OUT={out}")

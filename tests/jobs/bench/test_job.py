@@ -72,6 +72,7 @@ def wrong_scale(patch):
 
 
 @pytest.mark.parametrize("fault", [one_short, stuck_ring, overwritten_sinks, wrong_scale])
+@pytest.mark.plants("gate_*")
 def test_a_faulty_cache_fails_the_gate_and_is_never_timed(bench, monkeypatch, fault):
     fault(monkeypatch)
     monkeypatch.setattr(stages, "time_cell", lambda *_: pytest.fail("it was timed"))
@@ -81,6 +82,7 @@ def test_a_faulty_cache_fails_the_gate_and_is_never_timed(bench, monkeypatch, fa
     assert not (folder / "results.jsonl").exists()
 
 
+@pytest.mark.plants("kv_bytes")
 def test_a_cache_that_only_looks_small_fails(bench, monkeypatch):
     init = cache.SplitDecoder.__init__
 
@@ -97,6 +99,7 @@ def test_the_timed_precision_is_reported_beside_the_gate(bench):
     assert figures["q25"]["max_logit_difference"] < 1e-3 < figures["q25-bf16"]["max_logit_difference"] < 0.5
 
 
+@pytest.mark.plants("timed")
 def test_a_cell_that_runs_out_of_memory_is_recorded_and_the_sweep_goes_on(bench, monkeypatch):
     prefill = timing._StockDecoder.prefill
     too_much = lambda self, ids: torch.empty(2**50) if len(ids) == 1 else prefill(self, ids)  # noqa: E731
@@ -114,7 +117,9 @@ def test_finished_cells_survive_an_interruption(bench, monkeypatch):
     assert len(cells) == 3 + 1
 
 
-@pytest.mark.parametrize(("factor", "regressions", "code"), [(1e-3, 0, 0), (1e3, 6, 3)])
+@pytest.mark.parametrize(
+    ("factor", "regressions", "code"), [(1e-3, 0, 0), pytest.param(1e3, 6, 3, marks=pytest.mark.plants("baseline"))]
+)
 def test_a_baseline_flags_what_is_slower(bench, tmp_path, factor, regressions, code):
     results = lines_of(bench("old") / "results.jsonl")
     for result in results:
@@ -227,7 +232,8 @@ def test_scoring_prefers_a_head_that_looks_far_and_matters(bench, tiny_model, tm
 
 def test_healing_changes_only_the_affected_attention_and_its_folder_generates(bench, tiny_model, tmp_path):
     plan = {"format": 1, "sinks": 2, "window": 8, "kv_heads": 2, "global_heads": [[], [0, 1]]}
-    folder = bench(plan=write_rows(tmp_path / "plan.json", [plan]), heal_steps=60, heal_lr=3e-3, recompute=True)
+    given = {"model": tiny_model(), "plan": write_rows(tmp_path / "plan.json", [plan])}
+    folder = bench(**given, heal_steps=60, heal_lr=3e-3, recompute=True)
     quality = report_of(folder)["metrics"]["quality"]
     assert quality["q50-healed"]["kl_from_dense"] < 0.97 * quality["q50"]["kl_from_dense"]
     before, after = (load_file(path / "model.safetensors") for path in (tiny_model(), folder / "model-q50"))
@@ -246,6 +252,7 @@ def test_healing_changes_only_the_affected_attention_and_its_folder_generates(be
         assert len(answer) == 20 and wanted[0, len(prompt) - 1 : -1].argmax(-1).tolist() == answer
 
 
+@pytest.mark.plants("healed_*")
 def test_healing_that_does_harm_fails(bench, monkeypatch):
     weights = distil.best_weights
     monkeypatch.setattr(distil, "best_weights", lambda *given: ((name, each + 0.1) for name, each in weights(*given)))
@@ -253,6 +260,7 @@ def test_healing_that_does_harm_fails(bench, monkeypatch):
     assert statuses(folder)["healed_q25"] == "failed" and not (folder / "model-q25").exists()
 
 
+@pytest.mark.integration
 def test_smoke_needs_no_network_and_a_dry_run_measures_nothing(bench, tmp_path, monkeypatch):
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("the network was used"))
     assert strop("bench", smoke=True, out=tmp_path / "smoke") == 0

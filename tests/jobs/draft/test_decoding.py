@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from jobs.draft.blocks import draft_blocks, draw_anchors, flex, lay_out, sdpa_attention
-from jobs.draft.decoding import DrafterGuesses, decode, look_up, lookup_guesses
+from jobs.draft.decoding import DrafterGuesses, decode, look_up, lookup_guesses, verify
 from jobs.draft.folder import default_taps, new_config
 from jobs.draft.model import Drafter
 from jobs.draft.settings import DraftSettings
@@ -69,7 +69,18 @@ def test_a_batch_gets_the_answers_and_states_of_its_rows_alone(tiny_model, name)
         torch.testing.assert_close(seen, target.states(prompt + answer[:-1]), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("drawn_from", [torch.tensor([[0.7, 0.2, 0.1]]), None], ids=["drafter", "lookup"])
+def test_a_verified_token_has_the_targets_distribution(drawn_from):
+    wanted, draws, generator = torch.tensor([0.2, 0.3, 0.5]), 1000, torch.Generator().manual_seed(0)
+    offered = torch.tensor([1.0, 0, 0]) if drawn_from is None else drawn_from[0]
+    guesses = torch.multinomial(offered, draws, replacement=True, generator=generator)
+    first = [verify(guess[None], drawn_from, wanted.log().expand(2, -1), 1.0, generator)[0] for guess in guesses]
+    counts, expected = torch.tensor(first).bincount(minlength=3), draws * wanted
+    assert ((counts - expected) ** 2 / expected).sum() < 13.8  # chi-squared with 2 degrees of freedom, p = 0.001
+
+
 @pytest.mark.parametrize("way", ["drafter", "lookup"])
+@pytest.mark.integration
 def test_sampling_keeps_the_targets_distribution(tmp_path, way):
     sizes = {"vocab_size": 3, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "initializer_range": 0.2}
     drafter, target = pair(save_tiny_model(tmp_path, **sizes))

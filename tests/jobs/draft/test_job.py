@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 from jobs.draft import decoding
 from jobs.draft.serving import engine_warnings
 from jobs.draft.task import BlockLoss
+from shared.tiny import save_tiny_model
 from shared.training.loop import Trainer
-from tests.helpers import lines_of, report_of, signal_at, statuses, strop, write_rows
+from tests.helpers import NARROW, lines_of, report_of, signal_at, statuses, strop, write_rows
 
 
 def failed(folder):
@@ -22,6 +23,7 @@ def weights(folder):
     return load_file(folder / "drafter/model.safetensors")
 
 
+@pytest.mark.integration
 def test_smoke(tmp_path):
     assert strop("draft", smoke=True, out=tmp_path) == 0
     assert statuses(tmp_path) == dict.fromkeys(["finite", "export", "acceptance", "agreement", "lossless"], "passed")
@@ -40,11 +42,29 @@ def test_the_folder_and_the_commands_are_those_that_the_engines_read(finished_dr
 
 
 @pytest.mark.parametrize("settings", [{"weights": "dpace"}, {"softmax_tokens": 128, "half_blocks": 0.5}], ids=str)
+@pytest.mark.release
 def test_a_drafter_learns_answers_that_count_up(draft, tmp_path, settings):
     rows = [{"prompt": [100 + row, 9], "answer": [10 + (row + at) % 8 for at in range(12)]} for row in range(40)]
     data = write_rows(tmp_path / "counting.jsonl", rows)
     folder = draft(data=data, stages="train", rows=None, max_steps=120, lr=3e-3, **settings)
     assert report_of(folder)["metrics"]["acceptance_length_training"] > 3
+
+
+def test_a_drafter_for_a_target_that_counts_is_right_nearly_always(draft, tmp_path):
+    target = save_tiny_model(tmp_path / "target", **NARROW)
+    tensors, cycle = load_file(target / "model.safetensors"), torch.arange(10, 18)
+    # Its layers add nothing, and its head gives the token after the one that it is shown, round a cycle of eight.
+    for name in tensors:
+        tensors[name] *= not name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight"))
+    tensors["lm_head.weight"][cycle.roll(-1)] = 4 * tensors["model.embed_tokens.weight"][cycle]
+    save_file(tensors, target / "model.safetensors")
+    data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": [100 + row, 10 + row % 8]} for row in range(40)])
+    settings = {"model": target, "data": data, "taps": 0, "rows": None, "eval_rows": 4, "min_acceptance": 2}
+    settings |= {"eval_tokens": 9, "max_new_tokens": 12}
+    assert failed(draft("untrained", expect=3, max_steps=1, lr=1e-9, **settings)) == {"acceptance"}
+    trained = report_of(draft(max_steps=60, lr=1e-2, **settings))["metrics"]
+    assert trained["acceptance_length"] > 3.5  # of 4 at the most
+    assert trained["lookup_acceptance_length"] < 1.5  # no answer is long enough to repeat itself
 
 
 def test_stages_one_at_a_time_give_the_same_drafter(draft, finished_draft):
@@ -75,34 +95,40 @@ def test_regenerated_answers_can_be_trained_on_again(draft, finished_draft):
 
 
 @pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+@pytest.mark.release
 def test_two_ranks_take_the_same_steps_as_one(draft, sharding):
     settings = {"stages": "regenerate,train", "batch_size": 3, "max_steps": 4, "recompute": sharding == "fsdp"}
     two, one = draft("two", gpus=2, sharding=sharding, **settings), draft("one", **settings)
     assert all((tensor - weights(one)[name]).abs().mean() < 1e-5 for name, tensor in weights(two).items())
 
 
+@pytest.mark.plants("acceptance")
 def test_too_little_acceptance_fails_and_can_be_judged_again(draft):
     assert failed(draft(min_acceptance=3.9, expect=3)) == {"acceptance"}
     assert (draft() / "drafter/config.json").exists()
 
 
+@pytest.mark.plants("finite")
 def test_a_ruinous_rate_fails(draft, monkeypatch):
     monkeypatch.setattr("jobs.draft.task.token_losses", lambda hidden, *_: hidden.sum(1) * torch.nan)
     assert failed(draft(expect=3)) == {"finite"}
 
 
+@pytest.mark.plants("agreement")
 def test_labels_that_leak_into_training_are_caught_by_real_decoding(draft, monkeypatch):
     monkeypatch.setattr("jobs.draft.evaluate.rounds_needed", lambda blocks, *_: len(blocks.tokens) // 3)
     monkeypatch.setattr("jobs.draft.task.rounds_needed", lambda blocks, *_: len(blocks.tokens) // 3)
     assert failed(draft(expect=3)) == {"agreement"}
 
 
+@pytest.mark.plants("export")
 def test_an_export_that_is_not_the_trained_drafter_fails(draft, monkeypatch):
     forward = BlockLoss.forward
     monkeypatch.setattr(BlockLoss, "forward", lambda self, blocks: forward(self, blocks) / 2)
     assert failed(draft(expect=3)) == {"export"}
 
 
+@pytest.mark.plants("lossless")
 def test_a_verifier_that_accepts_wrong_tokens_fails(draft, monkeypatch):
     verify = decoding.verify
     monkeypatch.setattr(decoding, "verify", lambda guesses, *more: guesses[:1].tolist() or verify(guesses, *more))

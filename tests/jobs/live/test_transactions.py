@@ -2,8 +2,6 @@ import fcntl
 import os
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,7 +11,8 @@ from jobs.live.course import Course
 from jobs.live.learner import Learner
 from shared.networks import load_model
 from shared.tiny import save_tiny_model
-from tests.helpers import QUICK_LIVE, ROOT, flags, report_of, signal_at, statuses, strop, wait_for, write_rows
+from tests.helpers import QUICK_LIVE, planting, report_of, signal_at, statuses, strop, wait_for, write_rows
+from tests.killed_trainer import killed_in_an_update
 from tests.servers import FaultyEngine, serving
 
 
@@ -55,14 +54,14 @@ def test_a_second_run_goes_on_with_the_optimiser_and_is_undone_first(live, engin
 
 
 @pytest.mark.parametrize(
-    ("fault", "settings", "check"),
+    ("check", "fault", "settings"),
     [
-        ("stale scoring", {"lr": 1e-3, "max_regression": 9}, "scoring"),
-        ("stale decoding", {"lr": 1e-3, "max_regression": 9, "max_gap": 0.01}, "decoding"),
-        ("no flush", {}, "prefix_cache"),
-        (None, {"lr": 1}, "guard"),
-        (None, {"lr": 1e-30}, "learnt"),
-        ("another model", {}, "scoring"),
+        planting("scoring", "stale scoring", {"lr": 1e-3, "max_regression": 9}),
+        planting("decoding", "stale decoding", {"lr": 1e-3, "max_regression": 9, "max_gap": 0.01}),
+        planting("prefix_cache", "no flush", {}),
+        planting("guard", None, {"lr": 1}),
+        planting("learnt", None, {"lr": 1e-30}),
+        planting("scoring", "another model", {}),
     ],
 )
 def test_a_failed_check_leaves_the_weights_as_they_were(live, engine, fault, settings, check):
@@ -72,6 +71,7 @@ def test_a_failed_check_leaves_the_weights_as_they_were(live, engine, fault, set
     assert engine.holds(engine.loaded) and not engine.paused and engine.version == "default"
 
 
+@pytest.mark.plants("finite")
 def test_a_gradient_that_is_not_finite_is_never_written(live, engine, monkeypatch):
     backward, good = Learner.backward, []
 
@@ -86,6 +86,7 @@ def test_a_gradient_that_is_not_finite_is_never_written(live, engine, monkeypatc
     assert engine.holds(good[1]) and not engine.holds(good[0]) and engine.routes.count("/pause_generation") == 1
 
 
+@pytest.mark.plants("saved_model")
 def test_a_saved_model_that_differs_fails(live, monkeypatch):
     monkeypatch.setattr("jobs.live.job.save_served", lambda _, source, folder: shutil.copytree(source.folder, folder))
     assert statuses(live(expect=3))["saved_model"] == "failed"
@@ -113,11 +114,11 @@ def test_an_interrupted_run_resumes_on_a_new_engine_to_the_same_weights(
     assert report_of(folder)["outputs"]["model"] == report_of(unbroken)["outputs"]["model"]
 
 
-@pytest.mark.parametrize("recovery", ["by itself", "--recover", "the next run"])
+@pytest.mark.parametrize(
+    "recovery", [pytest.param("by itself", marks=pytest.mark.integration), "--recover", "the next run"]
+)
 def test_a_kill_in_the_middle_of_a_write_is_recovered(live, engine, tmp_path, recovery):
-    arguments = flags(**QUICK_LIVE | engine.place, out=tmp_path / "killed")
-    watch = "watched" if recovery == "by itself" else "unwatched"
-    assert subprocess.run([sys.executable, "-m", "tests.killed_trainer", watch, *arguments], cwd=ROOT).returncode == -9
+    assert killed_in_an_update(recovery == "by itself", **QUICK_LIVE | engine.place, out=tmp_path / "killed") == -9
     assert engine.paused and not engine.holds(engine.loaded)
     if recovery == "by itself":
         wait_for(lambda: not engine.paused)
@@ -185,6 +186,7 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(live, engine, tmp_path, ca
     assert "/pause_generation" not in engine.routes
 
 
+@pytest.mark.integration
 def test_without_an_engine_only_smoke_runs(tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("STROP_CACHE", str(tmp_path / "cache"))
     assert strop("live", model=tiny_model(), device="cpu", out=tmp_path / "run") == 2

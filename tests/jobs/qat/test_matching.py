@@ -16,9 +16,9 @@ KEYS = ["general.architecture", "llama.block_count", "llama.attention.head_count
 
 
 @pytest.fixture(scope="module")
-def match(finished_qat, tiny_model):
-    file, teacher = container.read(finished_qat / "model.gguf"), open_model(str(tiny_model()))
-    slots = open_student(file.path, tiny_model()).slots
+def match(finished_qat, narrow_model):
+    file, teacher = container.read(finished_qat / "model.gguf"), open_model(str(narrow_model()))
+    slots = open_student(file.path, narrow_model()).slots
 
     def match(values):
         metadata = file.metadata | {key: Value(item, b"") for key, item in values.items()}

@@ -31,15 +31,15 @@ def test_a_run_leaves_a_checked_file_and_its_report(finished_qat):
 
 
 @pytest.mark.parametrize("name", ["tied", "qwen2", "qwen3", "qwen35"])
-def test_each_architecture_trains(qat, tiny_model, name):
-    folder = qat(model=tiny_model(name), block_tokens=2048)
+def test_each_architecture_trains(qat, narrow_model, name):
+    folder = qat(model=narrow_model(name), block_tokens=2048)
     assert report_of(folder)["metrics"]["kl_after"] < 0.6 * report_of(folder)["metrics"]["kl_before"]
     assert (read_rotation(container.read(folder / "model.gguf")) is None) == (name == "qwen2")
 
 
 @pytest.mark.parametrize(("kind", "rest"), [("q2_0", None), ("pq2_0", "f16"), ("tq2_0", "q4_0")])
-def test_only_the_named_layers_become_ternary(qat, kind, rest):
-    found = types(qat(layers=1, format=kind, rest=rest, rotate=False, steps=0))
+def test_only_the_named_layers_become_ternary(qat, tiny_model, kind, rest):
+    found = types(qat(model=tiny_model(), block_tokens=128, layers=1, format=kind, rest=rest, rotate=False, steps=0))
     for name, stored in found.items():
         wanted = "f32" if "norm" in name else kind if name.startswith("blk.1.") else rest or "q8_0"
         assert stored == wanted.upper(), name
@@ -47,7 +47,7 @@ def test_only_the_named_layers_become_ternary(qat, kind, rest):
 
 @pytest.mark.parametrize("name", ["llama", "tied"])
 def test_ternary_embeddings(qat, tiny_model, name):
-    folder = qat(model=tiny_model(name), layers="all", ternary_embeddings=True)
+    folder = qat(model=tiny_model(name), block_tokens=128, steps=0, layers="all", ternary_embeddings=True)
     file = container.read(folder / "model.gguf")
     assert {stored for tensor, stored in types(folder).items() if "norm" not in tensor} == {"Q2_0"}
     assert EMBEDDING in read_rotation(file).names
@@ -75,12 +75,14 @@ def test_gradient_steps_move_codes_scales_and_norm_gains(qat, monkeypatch, stage
     assert set(moved) == {"codes", "scales", "norms"}
 
 
+@pytest.mark.release
 def test_end_to_end_steps_are_kept_only_where_they_help(qat):
     none, ruinous, helpful = (qat(f"lr-{lr}", lr=lr, steps=30) for lr in (0, 1, 1e-3))
     assert sha256(ruinous / "model.gguf") == sha256(none / "model.gguf")
     assert report_of(helpful)["metrics"]["kl_after"] < report_of(none)["metrics"]["kl_after"]
 
 
+@pytest.mark.release
 def test_alpha_pulls_the_states_towards_the_teachers(qat):
     # Both start their steps from one state, and go far enough that the effect (4%) outweighs a CPU's rounding.
     settings = {"block_epochs": 0, "steps": 40, "lr": 0.02}
@@ -107,6 +109,7 @@ def test_the_teacher_answers_bare_prompts_and_samples_stay_text(qat, tmp_path):
     assert report_of(folder)["metrics"]["kl_other_after"] > 0
 
 
+@pytest.mark.integration
 def test_smoke_needs_no_network_and_links_latest(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("the network was used"))
@@ -114,8 +117,8 @@ def test_smoke_needs_no_network_and_links_latest(tmp_path, monkeypatch):
     assert statuses(tmp_path / "runs/qat/latest")["kl"] == "passed"
 
 
-def test_a_dry_run_reads_no_weights_and_writes_only_where_asked(qat, qat_settings, tiny_model, tmp_path, monkeypatch):
-    bare = shutil.copytree(tiny_model(), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+def test_a_dry_run_reads_no_weights_and_writes_only_where_asked(qat, qat_settings, narrow_model, tmp_path, monkeypatch):
+    bare = shutil.copytree(narrow_model(), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     monkeypatch.chdir(tmp_path)
     assert strop("qat", **qat_settings | {"model": bare}, dry_run=True) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["bare"]
@@ -154,13 +157,13 @@ def test_a_model_that_the_file_cannot_hold_is_refused(qat, tmp_path, capsys, mod
     assert cause in capsys.readouterr().err
 
 
-def test_a_checkpoint_with_a_vision_tower(qat, tiny_model, tmp_path):
+def test_a_checkpoint_with_a_vision_tower(qat, narrow_model, tmp_path):
     from safetensors.torch import load_file, save_file
 
-    folder = shutil.copytree(tiny_model("qwen35"), tmp_path / "multimodal")
+    folder = shutil.copytree(narrow_model("qwen35"), tmp_path / "multimodal")
     text = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text}))
-    weights = load_file(tiny_model("qwen35") / "model.safetensors")
+    weights = load_file(narrow_model("qwen35") / "model.safetensors")
     nested = {
         k.replace("language_model.", "").replace("model.", "model.language_model."): v for k, v in weights.items()
     }
@@ -174,8 +177,8 @@ def test_prompts_are_answered_until_there_are_enough_tokens(qat, tmp_path):
     assert 1280 <= metrics["training_tokens"] < 1280 + 8 * 30
 
 
-def test_a_dry_run_sees_damaged_weights(qat, tiny_model, tmp_path, capsys):
-    model = shutil.copytree(tiny_model(), tmp_path / "model")
+def test_a_dry_run_sees_damaged_weights(qat, narrow_model, tmp_path, capsys):
+    model = shutil.copytree(narrow_model(), tmp_path / "model")
     (model / "model.safetensors").write_bytes(b"cut")
     qat(expect=2, model=model, dry_run=True)
     assert "is damaged" in capsys.readouterr().err

@@ -24,10 +24,11 @@ def test_each_row_and_each_scored_token_is_on_one_rank(ranks):
             assert (part.tokens, part.answer_tokens) == (whole.tokens, whole.answer_tokens)
 
 
-def test_two_ranks_answer_round_and_train_as_one_does(qat, qat_settings, tmp_path):
+@pytest.mark.release
+def test_two_ranks_answer_round_and_train_as_one_does(qat, qat_settings, tiny_model, tmp_path):
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Say {n} " * (1 + n % 3)} for n in range(60)])
     settings = {"data": data, "max_new_tokens": 8, "answer_batch": 5, "batch_tokens": 100, "ternary_embeddings": True}
-    settings |= {"steps": 40, "validate_every": 4}
+    settings |= {"model": tiny_model(), "steps": 40, "validate_every": 4}
     one, two = qat("one", **settings), tmp_path / "two"
     process = start_strop("qat", **qat_settings | settings, gpus=2, out=two)
     wait_for((two / "checkpoint/end-to-end.safetensors").exists)

@@ -12,7 +12,7 @@ from jobs.qat.gguf.types import F32, OLD_Q2_0, PQ2_0, PTQ1_0, Q2_0
 from jobs.qat.student import Student
 from shared.files import sha256
 from shared.tiny import save_tiny_model
-from tests.helpers import CPU, HYBRID, logits_of, report_of, rewrite, signal_at, statuses, strop
+from tests.helpers import CPU, HYBRID, NARROW, in_release, logits_of, report_of, rewrite, signal_at, statuses, strop
 
 
 def vector_config():
@@ -49,7 +49,7 @@ def test_the_recorded_qwen35_gives_its_recorded_logits(folded_qwen35, kind):
     torch.testing.assert_close(logits, torch.tensor(vector["logits_transformers_5_27_float32"]), atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("kind", "layer"), [("pq2_0", 0), ("q2_0", 1)])
+@pytest.mark.parametrize(("kind", "layer"), [("pq2_0", 0), *in_release(("q2_0", 1))])
 def test_refining_it_changes_that_layer_and_no_other_byte(qat, folded_qwen35, vector_teacher, kind, layer):
     student = folded_qwen35[1][kind]
     before = student.read_bytes()
@@ -86,8 +86,8 @@ def test_a_result_that_is_worse_on_held_out_rows_gives_way_to_the_student(qat, f
     assert "did not beat the student" in report_of(folder)["notes"][0]
 
 
-def test_tensors_that_mainline_merges_are_refined_in_place(qat, tiny_model, tmp_path):
-    model = tiny_model("qwen35")
+def test_tensors_that_mainline_merges_are_refined_in_place(qat, narrow_model, tmp_path):
+    model = narrow_model("qwen35")
     plain = qat("plain", model=model, layers=1, rotate=False) / "model.gguf"
     tensors, changes = container.read(plain).tensors, {}
     for merged, parts in {
@@ -113,7 +113,7 @@ def test_tensors_that_mainline_merges_are_refined_in_place(qat, tiny_model, tmp_
     ],
 )
 def test_a_student_of_another_model_is_refused(qat, finished_qat, tmp_path, capsys, config, cause):
-    other = save_tiny_model(tmp_path / "other", **config)
+    other = save_tiny_model(tmp_path / "other", **NARROW | config)
     assert not qat(expect=2, model=other, student=finished_qat / "model.gguf").exists()
     assert cause in capsys.readouterr().err
 
@@ -137,23 +137,29 @@ def test_read_only_types_convert_value_for_value_and_can_be_refined(qat, folded_
     for kind, wanted in ((None, "pq2_0"), ("q2_0", "q2_0")):
         assert strop("qat", convert=True, student=student, format=kind, out=tmp_path / wanted) == 0
         assert not differing(tmp_path / wanted / "model.gguf", files[wanted])
-    assert statuses(qat(model=vector_teacher, student=student, layers=0))["untouched"] == "passed"
+    assert (
+        statuses(qat(model=vector_teacher, student=student, layers=0, block_tokens=128, steps=0))["untouched"]
+        == "passed"
+    )
 
 
-def test_a_conversion_that_would_lose_values_is_refused(finished_qat, tmp_path, capsys):
-    assert strop("qat", convert=True, student=finished_qat / "model.gguf", format="pq2_0", out=tmp_path / "out") == 2
+def test_a_conversion_that_would_lose_values_is_refused(qat, tiny_model, tmp_path, capsys):
+    student = qat(model=tiny_model(hidden_size=128, intermediate_size=128), layers=1, steps=0) / "model.gguf"
+    assert strop("qat", convert=True, student=student, format="pq2_0", out=tmp_path / "out") == 2
     assert "a scale for every 64 weights" in capsys.readouterr().err
 
 
 def test_the_latest_runs_file_can_be_refined_and_that_run_resumed(qat_settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert strop("qat", **qat_settings | {"layers": 0}) == 0
+    assert strop("qat", **qat_settings | {"layers": 0, "steps": 0}) == 0
     first = (latest := tmp_path / "runs/qat/latest").resolve()
     signal_at(monkeypatch, job, "train_end_to_end", 1, signal.SIGTERM)
     assert [strop("qat", **qat_settings, student="runs/qat/latest/model.gguf") for _ in range(2)] == [143, 0]
     assert latest.resolve() != first and len(list(latest.parent.iterdir())) == 3
 
 
-def test_ternary_layers_that_get_worse_in_a_coarser_format_fail(qat, finished_qat):
-    folder = qat(expect=3, student=finished_qat / "model.gguf", format="tq2_0", block_tokens=1, steps=0)
+@pytest.mark.plants("kl_student")
+def test_ternary_layers_that_get_worse_in_a_coarser_format_fail(qat, tiny_model):
+    settings = {"model": tiny_model(), "layers": 1, "steps": 0}
+    folder = qat(expect=3, student=qat("fine", **settings) / "model.gguf", format="tq2_0", block_tokens=1, **settings)
     assert statuses(folder)["kl_student"] == "failed"

@@ -11,6 +11,7 @@ from tests.helpers import report_of, signal_at, start_strop, wait_for, write_row
 LONG = {"steps": 40, "validate_every": 5, "end_to_end_code_lr": 0.05}
 
 
+@pytest.mark.release
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_file(qat, qat_settings, tmp_path):
     folder = tmp_path / "broken"
     for mark, number, code in [
@@ -30,7 +31,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_file(qat, qat_s
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_a_signal_saves_the_step_in_hand(qat, monkeypatch, number, code):
-    settings = {"block_epochs": 0, "steps": 12}
+    settings = {"layers": 1, "block_epochs": 0, "steps": 12}
     unbroken = qat("unbroken", **settings)
     steps = signal_at(monkeypatch, trainable.Trainable, "step", 7, number)
     folder = qat(expect=code, **settings)

@@ -14,7 +14,7 @@ from shared.device import Compute
 from shared.tiny import save_tiny_model
 from shared.training.loop import Trainer
 from shared.training.ranks import Ranks
-from tests.helpers import CPU, MODELS
+from tests.helpers import CPU, MODELS, narrow
 
 # Beyond the usual models: each of these would be wrong in a flat batch, or with a plain head.
 OTHERS = {
@@ -61,7 +61,7 @@ def assert_same_step(folder, **settings):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_loss_and_gradients_are_those_of_stock_transformers(tmp_path, name, recompute):
     model_type, config = (MODELS | OTHERS)[name]
-    task = assert_same_step(save_tiny_model(tmp_path, model_type, **config), recompute=recompute)
+    task = assert_same_step(save_tiny_model(tmp_path, model_type, **config | narrow(name)), recompute=recompute)
     assert task.module.packs == (name not in ("qwen35", "window", "capped"))
 
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from jobs.sft.model import Start
 from shared.tiny import save_tiny_model
 from shared.training.loop import Trainer
-from tests.helpers import lines_of, report_of, statuses, strop, write_rows
+from tests.helpers import in_release, lines_of, planting, report_of, statuses, strop, write_rows
 
 SHORT_ANSWERS = [{"prompt": f"Is {number} a number?", "answer": "It is."} for number in range(40)]
 
@@ -29,7 +29,7 @@ def chat(folder):
     return tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :])
 
 
-@pytest.mark.parametrize("name", ["tied", "qwen3", "qwen35"])
+@pytest.mark.parametrize("name", ["tied", *in_release("qwen3", "qwen35")])
 def test_the_saved_model_answers_and_stops(sft, tiny_model, short_answers, name):
     folder = sft(
         model=tiny_model(name), data=short_answers, max_steps=20, samples=3, sample_tokens=12, min_stop_share=1
@@ -42,7 +42,7 @@ def test_the_saved_model_answers_and_stops(sft, tiny_model, short_answers, name)
     assert not list(folder.glob("checkpoint/*.safetensors"))
 
 
-@pytest.mark.parametrize(("tied", "rank"), [(False, 0), (False, 16), (True, 16)])
+@pytest.mark.parametrize(("tied", "rank"), [*in_release((False, 0), (False, 16)), (True, 16)])
 def test_chat_tokens_that_a_base_model_never_learnt_are_trained_and_become_its_stop(
     sft, tmp_path, short_answers, tied, rank
 ):
@@ -68,18 +68,18 @@ def assert_adapter_gives_the_merged_model(base, folder):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen35"])
-def test_lora_changes_only_linear_layers_and_keeps_the_adapter(sft, tiny_model, name):
-    folder = sft(model=tiny_model(name), lora_rank=4, lora_dropout=0.1, recompute=True)
-    assert_adapter_gives_the_merged_model(tiny_model(name), folder)
-    before, after = (load_file(path / "model.safetensors") for path in (tiny_model(name), folder / "model"))
+def test_lora_changes_only_linear_layers_and_keeps_the_adapter(sft, narrow_model, name):
+    folder = sft(model=narrow_model(name), lora_rank=4, lora_dropout=0.1, recompute=True)
+    assert_adapter_gives_the_merged_model(narrow_model(name), folder)
+    before, after = (load_file(path / "model.safetensors") for path in (narrow_model(name), folder / "model"))
     assert all(torch.equal(before[key], after[key]) != ("_proj" in key) for key in before)
     assert set(report_of(folder)["outputs"]) == {"model", "adapter"}
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-def test_bf16_compute_keeps_fp32_master_weights(sft, tiny_model, tmp_path, rank):
-    shutil.copytree(tiny_model(), tmp_path / "half")
-    AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=torch.bfloat16).save_pretrained(tmp_path / "half")
+def test_bf16_compute_keeps_fp32_master_weights(sft, narrow_model, tmp_path, rank):
+    shutil.copytree(narrow_model(), tmp_path / "half")
+    AutoModelForCausalLM.from_pretrained(narrow_model(), dtype=torch.bfloat16).save_pretrained(tmp_path / "half")
     settings = {"model": tmp_path / "half", "dtype": "bf16", "lora_rank": rank}
     assert {each.dtype for each in load_file(sft("auto", **settings) / "model/model.safetensors").values()} == {
         torch.bfloat16
@@ -91,16 +91,17 @@ def test_bf16_compute_keeps_fp32_master_weights(sft, tiny_model, tmp_path, rank)
     assert (before[name].float() != after[name]).float().mean() > 0.99
 
 
-def test_the_best_evaluation_is_what_gets_saved(sft, tmp_path):
+def test_the_best_evaluation_is_what_gets_saved(sft, tiny_model, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": [3 + n], "answer": [100, 101, 102]} for n in range(12)])
     held_out = write_rows(tmp_path / "b.jsonl", [{"prompt": [50], "answer": [100, 101, 200]}])
-    folder = sft(data=data, eval_data=held_out, max_steps=20, eval_every=1, lr=3e-4)
+    folder = sft(model=tiny_model(), data=data, eval_data=held_out, max_steps=20, eval_every=1, lr=3e-4)
     entries = lines_of(folder / "metrics.jsonl")
     losses, metrics = [each["loss"] for each in entries if each["stage"] == "eval"], report_of(folder)["metrics"]
     assert len(losses) == 20 and min(losses) < losses[-1] - 0.01
     assert metrics["eval_loss_after"] == pytest.approx(min(losses), rel=1e-4)
 
 
+@pytest.mark.plots
 def test_smoke_needs_no_network(tmp_path, monkeypatch):
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("the network was used"))
     assert strop("sft", smoke=True, out=tmp_path) == strop("sft", smoke=True, out=tmp_path) == 0
@@ -110,8 +111,8 @@ def test_smoke_needs_no_network(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("check", "settings"),
     [
-        ("eval_loss", {"lr": 1}),
-        ("stops", {"max_steps": 1, "samples": 2, "sample_tokens": 2, "min_stop_share": 0.5}),
+        planting("eval_loss", {"lr": 1}),
+        planting("stops", {"max_steps": 1, "samples": 2, "sample_tokens": 2, "min_stop_share": 0.5}),
     ],
 )
 def test_bad_training_fails_its_check(sft, check, settings):
@@ -119,6 +120,7 @@ def test_bad_training_fails_its_check(sft, check, settings):
     assert statuses(folder)[check] == "failed" and not (folder / "model").exists()
 
 
+@pytest.mark.plants("finite")
 def test_a_loss_that_is_not_finite_ends_the_run_at_once(sft, monkeypatch):
     monkeypatch.setattr("jobs.sft.task.cross_entropy", lambda hidden, *_: hidden.sum() * float("nan"))
     folder = sft(expect=3, max_steps=1000)
@@ -128,20 +130,20 @@ def test_a_loss_that_is_not_finite_ends_the_run_at_once(sft, monkeypatch):
 @pytest.mark.parametrize(
     ("check", "fault"),
     [
-        ("reload", lambda saved, base: shutil.copy(base / "model.safetensors", saved)),
-        ("reload", lambda saved, _: (saved / "model.safetensors").write_bytes(b"cut")),
-        ("stop_tokens", lambda saved, _: (saved / "generation_config.json").write_text('{"eos_token_id": 5}')),
-        ("template", lambda saved, _: (saved / "chat_template.jinja").unlink()),
-        ("template", lambda saved, base: shutil.copy(base / "chat_template.jinja", saved)),
+        planting("reload", lambda saved, base: shutil.copy(base / "model.safetensors", saved)),
+        planting("reload", lambda saved, _: (saved / "model.safetensors").write_bytes(b"cut")),
+        planting("stop_tokens", lambda saved, _: (saved / "generation_config.json").write_text('{"eos_token_id": 5}')),
+        planting("template", lambda saved, _: (saved / "chat_template.jinja").unlink()),
+        planting("template", lambda saved, base: shutil.copy(base / "chat_template.jinja", saved)),
     ],
     ids=["untrained weights", "cut-off weights", "old stop token", "no template", "old template"],
 )
-def test_a_faulty_export_fails_its_check(sft, tiny_model, monkeypatch, check, fault):
+def test_a_faulty_export_fails_its_check(sft, narrow_model, monkeypatch, check, fault):
     export = Start.export
 
     def faulty(*arguments):
         outputs = export(*arguments)
-        fault(outputs["model"], tiny_model())
+        fault(outputs["model"], narrow_model())
         return outputs
 
     monkeypatch.setattr(Start, "export", faulty)
@@ -165,8 +167,8 @@ def test_a_failed_run_is_judged_again_without_training_when_only_the_judging_cha
     sft(expect=2, sample_tokens=13, **settings)
 
 
-def test_a_generation_config_that_transformers_loads_and_will_not_save(sft, tiny_model, tmp_path):
-    model = shutil.copytree(tiny_model(), tmp_path / "model")
+def test_a_generation_config_that_transformers_loads_and_will_not_save(sft, narrow_model, tmp_path):
+    model = shutil.copytree(narrow_model(), tmp_path / "model")
     (model / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 2}')
     assert json.loads((sft(model=model) / "model/generation_config.json").read_text())["temperature"] == 0.6
 
@@ -176,6 +178,7 @@ def test_answers_end_with_the_context_of_a_model_with_learnt_positions(sft, tmp_
     assert report_of(sft(model=model, data=short_answers, samples=2))["metrics"]["samples"] == 2
 
 
+@pytest.mark.release
 def test_a_vision_tower_is_carried_along_untrained(sft, tiny_model, tmp_path):
     text = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
     vision = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1, "image_size": 32}
@@ -188,8 +191,8 @@ def test_a_vision_tower_is_carried_along_untrained(sft, tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{"lr": 1e-5}, {"lr": 3e-5, "lora_rank": 8}], ids=["full", "LoRA"])
-def test_steps_smaller_than_bf16s_spacing_survive_the_export(sft, tiny_model, tmp_path, settings):
-    base = shutil.copytree(tiny_model(), tmp_path / "narrow")
+def test_steps_smaller_than_bf16s_spacing_survive_the_export(sft, narrow_model, tmp_path, settings):
+    base = shutil.copytree(narrow_model(), tmp_path / "narrow")
     AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
     metrics = report_of(sft(model=base, **settings))["metrics"]
     learnt, kept = (metrics["eval_loss_before"] - metrics[f"eval_loss_{when}"] for when in ("trained", "after"))

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from jobs.sft.tokenizer import set_template
+from shared.data.built_in import BuiltIn
 from shared.errors import InputError
 from shared.tiny import tiny_tokenizer
 
@@ -14,7 +15,9 @@ TEMPLATE = "{% for m in messages %}\n« {{ m.content }} »\n{% endfor %}\n"
 def render(tmp_path):
     def render(text, encoding="utf-8"):
         (tmp_path / "t.jinja").write_bytes(text.encode(encoding))
-        set_template(tokenizer := tiny_tokenizer(), str(tmp_path / "t.jinja"), SimpleNamespace(tokenizer=None))
+        set_template(
+            tokenizer := tiny_tokenizer(), str(tmp_path / "t.jinja"), SimpleNamespace(tokenizer=None), BuiltIn()
+        )
         return tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
 
     return render

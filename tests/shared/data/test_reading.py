@@ -121,12 +121,13 @@ def test_an_endless_row_is_refused(tmp_path, monkeypatch):
 def test_held_out_questions_leave_the_training_rows(tmp_path):
     records = [{"prompt": f"Q {n % 10}" + " " * (n // 20), "answer": str(n)} for n in range(30)]
     store = RowStore(find_source(str(write_rows(tmp_path / "a.jsonl", [*records, records[0]]))), {})
-    held = store.take_question()
+    held = store.take_question(next(store.question_digests()))
     assert len(held) == 3 and store.tally.metrics()["rows_dropped"] == 1
     assert held[0].question not in [row.question for row in store.shuffled("0")]
     assert list(store.shuffled("0")) == list(store.shuffled("0")) != list(store.shuffled("1"))
 
 
+@pytest.mark.release
 def test_memory_does_not_grow_with_the_file(tmp_path):
     peaks = []
     for count in (300, 3000):

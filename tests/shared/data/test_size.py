@@ -15,6 +15,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("suffix", FORMS)
+@pytest.mark.release
 def test_ten_times_the_rows_take_no_more_memory(tmp_path, suffix):
     head, row, tail = FORMS[suffix]
     peaks = []

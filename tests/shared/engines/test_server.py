@@ -42,6 +42,7 @@ def test_a_server_that_never_gets_ready_is_stopped_with_its_children(start, tmp_
     assert wait_for(lambda: gone(server.process.pid) and gone(child), 5)
 
 
+@pytest.mark.integration
 def test_a_server_does_not_outlive_a_killed_job(tmp_path):
     (log := tmp_path / "log").touch()
     job = f"""

@@ -57,9 +57,9 @@ def test_a_damaged_checkpoint_starts_the_training_again(sft, monkeypatch, capsys
 @pytest.mark.parametrize(
     ("name", "sharding", "settings"),
     [
-        ("tied", "ddp", {"batch_tokens": 200}),
-        ("qwen35", "ddp", {"batch_size": 3}),
-        ("llama", "fsdp", {"lora_rank": 4, "recompute": True, "batch_size": 1}),
+        pytest.param("tied", "ddp", {"batch_tokens": 200}, marks=pytest.mark.integration),
+        pytest.param("qwen35", "ddp", {"batch_size": 3}, marks=pytest.mark.release),
+        pytest.param("llama", "fsdp", {"lora_rank": 4, "recompute": True, "batch_size": 1}, marks=pytest.mark.release),
     ],
 )
 def test_two_ranks_take_the_same_steps_as_one(sft, tiny_model, name, sharding, settings):
@@ -67,11 +67,13 @@ def test_two_ranks_take_the_same_steps_as_one(sft, tiny_model, name, sharding, s
     assert_same_training(sft("two", gpus=2, sharding=sharding, **settings), sft("one", **settings))
 
 
+@pytest.mark.release
 def test_sharding_in_bf16(sft):
     ours, theirs = sft("two", dtype="bf16", gpus=2, sharding="fsdp"), sft("one", dtype="bf16")
     torch.testing.assert_close(torch.tensor(logged(ours)), torch.tensor(logged(theirs)), rtol=0.02, atol=0)
 
 
+@pytest.mark.release
 def test_sharded_ranks_end_together_however_they_are_stopped_and_resume(sft, sft_settings, tiny_model, tmp_path):
     settings = {"model": tiny_model("tied"), "max_steps": 24, "save_minutes": 0, "lr": 1e-4, "eval_every": 5}
     folder, sharded = tmp_path / "run", {"gpus": 2, "sharding": "fsdp"}

@@ -1,0 +1,88 @@
+# What README.md and the user pages of docs/ show, in any release. See test_documented_names.py.
+every job:
+  flags: model trust-remote-code data eval-data columns out overwrite device dtype seed dry-run smoke config
+  values: SMOKE=1 DEVICE=cpu+DTYPE=fp32 DTYPE=bf16 RUNNER=local
+  files: report.html report.json metrics.jsonl settings.yaml run.json checkpoint
+  report: format job status settings environment inputs outputs metrics checks notes tables
+  metrics: rows rows_dropped rows_cut memory_bytes gpu_memory_bytes
+
+qat:
+  flags: >
+    layers student convert format rest rotate ternary-embeddings alpha distance-layers sensitivity-tokens block-tokens
+    block-epochs steps end-to-end-code-lr validation-rows eval-rows other-data other-rows max-kl max-length batch-tokens
+    gpus nodes node-rank leader wait-minutes
+  values: >
+    LAYERS=7,8 LAYERS=0-3,9 ROTATE=0 STUDENT=a.gguf+CONVERT=1+FORMAT=q2_0 FORMAT=pq2_0 FORMAT=tq2_0 CONFIG=smollm2-cpu
+    CONFIG=bonsai-27b
+  files: model.gguf
+  metrics: >
+    kl_before kl_after kl_student distance_before distance_after agreement_before agreement_after objective_before
+    objective_after kl_other_before kl_other_after codes_changed codes_changed_share bits_per_weight ternary_share
+  checks: written values kl max_kl kl_student untouched llama_cpp llama_cpp_tokenizer
+
+sft:
+  flags: >
+    template tokenizer max-length eval-share epochs batch-size batch-tokens recompute lr lora-rank eval-every
+    save-minutes save-dtype samples sample-tokens min-stop-share sharding gpus nodes node-rank leader wait-minutes
+  values: >
+    TEMPLATE=auto TEMPLATE=chat TEMPLATE=alpaca TEMPLATE=tools SHARDING=fsdp+GPUS=8 CONFIG=alpaca-small CONFIG=lora-8b
+    CONFIG=fsdp-8b
+  files: model adapter checkpoint/candidate-model
+  metrics: trained_tokens eval_loss_before eval_loss_after stopped_before stopped_after trained_tokens_per_second
+  checks: finite eval_loss reload stop_tokens template stops
+
+draft:
+  flags: >
+    stages drafter server api-key-file engine engine-args tp concurrency max-new-tokens max-length retries max-failed
+    draft-layers anchors block-size weights lr softmax-tokens half-blocks states-from cache-states eval-tokens
+    eval-temperature timed-prompts min-acceptance rows batch-size sharding gpus nodes node-rank leader wait-minutes
+  values: >
+    STAGES=prepare,regenerate STAGES=train,evaluate ENGINE=sglang STATES_FROM=sglang WEIGHTS=gamma WEIGHTS=dpace
+    CONFIG=smollm2-cpu CONFIG=qwen3-8b CONFIG=kimi-k2-8xmi300x
+  files: prompts.jsonl regenerated.jsonl drafter checkpoint/drafter
+  metrics: >
+    rows_cut_off turns_left_out rows_retokenised acceptance_length acceptance_by_position acceptance_length_sampled
+    speedup lookup_acceptance_length lookup_speedup
+  checks: finite export acceptance agreement lossless
+  lines:
+    regenerated.jsonl: id prompt answer finish_reason reply
+
+live:
+  flags: >
+    server engine engine-args keep-serving api-key-file watch idle-minutes rollback recover train-context rank optimizer
+    optimizer-state save-minutes eval-rows max-gap max-regression share-dir
+  values: ENGINE=sglang ENGINE=vllm+KEEP_SERVING=1 OPTIMIZER=apollo-mini OPTIMIZER_STATE=none CONFIG=qwen3.5-27b
+  files: model optimizer checkpoint/before
+  metrics: logprob_gap pause_seconds
+  checks: finite scoring decoding prefix_cache guard learnt saved_model
+
+bench:
+  flags: >
+    global-heads scoring plan heal-steps heal-lr train-length quality-rows random-plans prefix-lengths batch-sizes
+    baseline fail-on-regression graphs
+  values: GLOBAL_HEADS=0.25,0.5 PREFIX_LENGTHS=2048,4096+BATCH_SIZES=1,4 SCORING=probe SCORING=gates GRAPHS=0 CONFIG=8k
+  files: plan-q25.json model-q25 model-q25/plan.json results.jsonl results.csv
+  metrics: quality
+  checks: gate_dense gate_q25 gate_q25-healed healed_q25 kv_bytes timed baseline
+  lines:
+    results.csv: &results >
+      variant prefill_seconds prefill_tokens_per_second first_cached_token_ms decode_tokens_per_second
+      prefill_tokens_per_second_spread decode_tokens_per_second_spread persistent_kv_bytes peak_memory_bytes status
+      prefill_speedup_vs_dense prefill_speedup_vs_stock decode_speedup_vs_dense decode_speedup_vs_stock
+      kv_share_vs_dense kv_share_vs_stock
+    results.jsonl: *results
+
+make:
+  targets: >
+    help qat sft draft live bench pipeline llama-cpp images test test-integration test-release test-gpu benchmarks
+    benchmark-qat benchmark-sft benchmark-draft benchmark-live benchmark-bench benchmark-scaling
+  variables: >
+    RUNNER GPU IMAGE NAMESPACE QUEUE HELP GSM8K ALPACA WIKITEXT REPEATS BASE_IMAGE PIP_NO_INDEX DATA_DIR RUN_AS
+    RENDER_GID HF_TOKEN STROP_CACHE STROP_API_KEY STROP_SHARE_DIR STROP_TEST_DATA
+  pipeline: >
+    MODEL DATA EVAL_DATA COLUMNS GPUS DEVICE DTYPE SEED TRUST_REMOTE_CODE OVERWRITE QAT_LAYERS BENCH_DATA SFT_CONFIG
+    DRAFT_ROWS
+  paths: >
+    Dockerfile.cuda Dockerfile.rocm docker-compose.yml docker-compose.rocm.yml docker-compose.cpu.yml docker/install.py
+    k8s/overlays/nvidia k8s/overlays/amd k8s/overlays/amd-root k8s/nodes/indexed.yaml jobs/live/plugin
+    benchmarks/memory.py

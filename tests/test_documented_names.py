@@ -1,0 +1,117 @@
+"""The names that the user docs of a release show. Users' scripts depend on them, so the lists only grow.
+
+They are written out, and not read from today's docs, so that renaming a thing in both code and docs fails.
+"""
+
+import contextlib
+import csv
+import fnmatch
+import importlib
+import io
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from jobs.__main__ import main
+from jobs.bench.api import load
+from tests.checks import checks_of
+from tests.conftest import runner
+from tests.helpers import QUICK_LIVE, ROOT, lines_of, make, report_of
+from tests.servers import FaultyEngine, serving
+from tools import launch, pipeline
+
+NAMES = yaml.safe_load(Path(__file__).with_name("documented_names.yaml").read_text())
+JOBS = ("qat", "sft", "draft", "live", "bench")
+
+
+def documented(section, kind):
+    common = NAMES["every job"].get(kind, "") if section in JOBS else ""
+    return set(f"{common} {NAMES[section].get(kind, '')}".split())
+
+
+def runs_of(job, request, folder):
+    """Runs that between them have every documented file and metric."""
+    if job == "live":
+        with serving(FaultyEngine(request.getfixturevalue("narrow_model")(), folder / "share")) as url:
+            live = runner("live", QUICK_LIVE | {"server": url, "share_dir": folder / "share"}, folder)
+            return [live("dry", dry_run=True), live()]
+    run = request.getfixturevalue(job)
+    if job == "qat":
+        student = run("first", layers=0, steps=0) / "model.gguf"
+        return [run("dry", dry_run=True), run(student=student, layers=1, steps=0, other_rows=1)]
+    if job == "sft":
+        failing = {"samples": 1, "sample_tokens": 1, "min_stop_share": 1}
+        return [run("dry", dry_run=True), run(lora_rank=2), run("failed", expect=3, **failing)]
+    if job == "draft":
+        return [run("dry", dry_run=True), run(), run("failed", expect=3, min_acceptance=4)]
+    return [run("dry", dry_run=True), run(heal_steps=12, heal_lr=3e-3)]
+
+
+@pytest.mark.plots
+@pytest.mark.parametrize("job", JOBS)
+def test_a_job_keeps_its_flags_variables_recipes_files_metrics_and_checks(job, request, tmp_path, monkeypatch):
+    with pytest.raises(SystemExit), contextlib.redirect_stdout(io.StringIO()) as shown:
+        monkeypatch.setattr(sys, "argv", [job, "--help"])
+        monkeypatch.delitem(sys.modules, f"jobs.{job}.__main__", raising=False)
+        runpy.run_module(f"jobs.{job}", run_name="__main__")
+    assert {f"--{flag}" for flag in documented(job, "flags")} <= set(shown.getvalue().split())
+
+    # Each flag is a Make variable, and each value that the docs show is one that it takes.
+    started, variables = [], {flag.upper().replace("-", "_"): "" for flag in documented(job, "flags")}
+    with monkeypatch.context() as patch:
+        patch.setattr("os.execv", lambda *command: sys.exit(started.append(command)))
+        patch.setattr(launch, "install", lambda *_: None)
+        for example in documented(job, "values"):
+            with pytest.raises(SystemExit):
+                launch.launch(job, variables | dict(each.split("=") for each in example.split("+")))
+    assert len(started) == len(documented(job, "values")) > 0
+
+    folders = runs_of(job, request, tmp_path)
+    reports = [report_of(folder) for folder in folders]
+    assert [name for name in documented(job, "files") if not any((each / name).exists() for each in folders)] == []
+    assert documented(job, "report") <= reports[-1].keys()
+    assert documented(job, "metrics") <= {name for report in reports for name in report["metrics"]}
+    for name in documented(job, "checks"):
+        assert any(fnmatch.fnmatch(name, pattern) for pattern in checks_of(job)), name
+    assert all({"stage", "step"} <= line.keys() for line in lines_of(folders[1] / "metrics.jsonl"))
+    for file, keys in NAMES[job].get("lines", {}).items():
+        path = folders[1] / file
+        rows = list(csv.DictReader(path.read_text().splitlines())) if file.endswith(".csv") else lines_of(path)
+        assert set(keys.split()) <= rows[-1].keys(), file
+
+    if job == "bench":
+        assert {"gate_dense", "gate_q25", "gate_q25-healed", "healed_q25"} <= {x["name"] for x in reports[1]["checks"]}
+        for model in (
+            load(folders[1] / "model-q25"),
+            load(reports[1]["settings"]["model"], plan=folders[1] / "plan-q25.json"),
+        ):
+            assert model.tokenizer.decode(model.generate("The history of the bicycle", new_tokens=2))
+
+
+def test_the_commands_and_modules_keep_their_names(monkeypatch, capsys, tmp_path):
+    targets = make("--print-data-base", "--question", "help").stdout
+    assert [name for name in documented("make", "targets") if f"\n{name}:" not in targets] == []
+    sources = [ROOT / "Makefile", *ROOT.glob("docker-compose*"), *ROOT.glob("benchmarks/*.mk")]
+    sources += [path for folder in ("jobs", "shared", "tools") for path in (ROOT / folder).rglob("*.py")]
+    text = "".join(path.read_text() for path in sources)
+    assert [name for name in documented("make", "variables") if name not in text] == []
+    monkeypatch.setattr(pipeline, "launch", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        pipeline.run_step("sft", dict.fromkeys(documented("make", "pipeline"), "") | {"OUT": str(tmp_path)})
+    assert [name for name in documented("make", "paths") if not (ROOT / name).exists()] == []
+    assert main(["--help"]) == 0 and set(JOBS) <= set(capsys.readouterr().out.split())
+
+    monkeypatch.setenv("STROP_CACHE", str(tmp_path))
+    for engine, version in importlib.import_module("shared.engines.install").VERSIONS.items():
+        (folder := tmp_path / f"engines/{engine}-{version}-cpu").mkdir(parents=True)
+        (folder / "installed.txt").touch()
+    monkeypatch.delitem(sys.modules, "shared.engines.install")
+    for engine in ("sglang", "vllm"):
+        monkeypatch.setattr(sys, "argv", ["install", engine, "--cpu"])
+        with pytest.raises(SystemExit, match=r"^0$"):
+            runpy.run_module("shared.engines.install", run_name="__main__")
+
+    assert isinstance(runpy.run_path(str(ROOT / "jobs/live/plugin/strop_export.py"))["VllmWorker"], type)
