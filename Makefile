@@ -69,7 +69,7 @@ test-quick: $(VENV)/.dev
 	$(PYTEST) --tier quick -n auto --maxprocesses 8 --dist worksteal
 
 test-integration: $(VENV)/.dev $(VENV)/.llama-cpp ## Each job against its real consumer, and Compose and Kubernetes
-	$(PYTEST) --tier integration -n 2 --dist loadfile --durations 5
+	$(PYTEST) --tier integration -n 2 --dist loadfile --no-loadscope-reorder --durations 5
 
 test-release: $(VENV)/.dev $(VENV)/.llama-cpp ## Long trainings, every fault, several ranks, images, installs and peers
 	$(PYTEST) --tier release -n 2 --dist loadfile --durations 5

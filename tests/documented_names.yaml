@@ -14,6 +14,7 @@ qat:
   values: >
     LAYERS=7,8 LAYERS=0-3,9 ROTATE=0 STUDENT=a.gguf+CONVERT=1+FORMAT=q2_0 FORMAT=pq2_0 FORMAT=tq2_0 CONFIG=smollm2-cpu
     CONFIG=bonsai-27b
+  negated: rotate
   files: model.gguf
   metrics: >
     kl_before kl_after kl_student distance_before distance_after agreement_before agreement_after objective_before
@@ -61,6 +62,7 @@ bench:
     global-heads scoring plan heal-steps heal-lr train-length quality-rows random-plans prefix-lengths batch-sizes
     baseline fail-on-regression graphs
   values: GLOBAL_HEADS=0.25,0.5 PREFIX_LENGTHS=2048,4096+BATCH_SIZES=1,4 SCORING=probe SCORING=gates GRAPHS=0 CONFIG=8k
+  negated: graphs
   files: plan-q25.json model-q25 model-q25/plan.json results.jsonl results.csv
   metrics: quality
   checks: gate_dense gate_q25 gate_q25-healed healed_q25 kv_bytes timed baseline
@@ -76,9 +78,9 @@ make:
   targets: >
     help qat sft draft live bench pipeline llama-cpp images test test-integration test-release test-gpu benchmarks
     benchmark-qat benchmark-sft benchmark-draft benchmark-live benchmark-bench benchmark-scaling
-  variables: >
-    RUNNER GPU IMAGE NAMESPACE QUEUE HELP GSM8K ALPACA WIKITEXT REPEATS BASE_IMAGE PIP_NO_INDEX DATA_DIR RUN_AS
-    RENDER_GID HF_TOKEN STROP_CACHE STROP_API_KEY STROP_SHARE_DIR STROP_TEST_DATA
+  variables: GSM8K ALPACA WIKITEXT REPEATS STROP_CACHE
+  placement: GPU IMAGE NAMESPACE QUEUE
+  compose: IMAGE BASE_IMAGE PIP_NO_INDEX DATA_DIR RUN_AS RENDER_GID HF_TOKEN STROP_API_KEY
   pipeline: >
     MODEL DATA EVAL_DATA COLUMNS GPUS DEVICE DTYPE SEED TRUST_REMOTE_CODE OVERWRITE QAT_LAYERS BENCH_DATA SFT_CONFIG
     DRAFT_ROWS

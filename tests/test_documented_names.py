@@ -8,6 +8,7 @@ import csv
 import fnmatch
 import importlib
 import io
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -17,11 +18,15 @@ import yaml
 
 from jobs.__main__ import main
 from jobs.bench.api import load
+from jobs.live.plugin.strop_export import SWITCH
+from shared.engines.settings import API_KEY_VARIABLE
+from shared.flags import parse_settings
 from tests.checks import checks_of
 from tests.conftest import runner
 from tests.helpers import QUICK_LIVE, ROOT, lines_of, make, report_of
 from tests.servers import FaultyEngine, serving
 from tools import launch, pipeline
+from tools.submission import settings_class
 
 NAMES = yaml.safe_load(Path(__file__).with_name("documented_names.yaml").read_text())
 JOBS = ("qat", "sft", "draft", "live", "bench")
@@ -59,6 +64,8 @@ def test_a_job_keeps_its_flags_variables_recipes_files_metrics_and_checks(job, r
         runpy.run_module(f"jobs.{job}", run_name="__main__")
     assert {f"--{flag}" for flag in documented(job, "flags")} <= set(shown.getvalue().split())
 
+    parse_settings(job, settings_class(job), [f"--no-{flag}" for flag in documented(job, "negated")])
+
     # Each flag is a Make variable, and each value that the docs show is one that it takes.
     started, variables = [], {flag.upper().replace("-", "_"): "" for flag in documented(job, "flags")}
     with monkeypatch.context() as patch:
@@ -94,10 +101,16 @@ def test_a_job_keeps_its_flags_variables_recipes_files_metrics_and_checks(job, r
 def test_the_commands_and_modules_keep_their_names(monkeypatch, capsys, tmp_path):
     targets = make("--print-data-base", "--question", "help").stdout
     assert [name for name in documented("make", "targets") if f"\n{name}:" not in targets] == []
-    sources = [ROOT / "Makefile", *ROOT.glob("docker-compose*"), *ROOT.glob("benchmarks/*.mk")]
-    sources += [path for folder in ("jobs", "shared", "tools") for path in (ROOT / folder).rglob("*.py")]
-    text = "".join(path.read_text() for path in sources)
-    assert [name for name in documented("make", "variables") if name not in text] == []
+    assert [name for name in documented("make", "variables") if not re.search(rf"\n{name} :?= ", targets)] == []
+    compose = "".join(path.read_text() for path in ROOT.glob("docker-compose*"))
+    assert documented("make", "compose") <= set(re.findall(r"\w+", re.sub("#.*", "", compose)))
+    submitted, placement = [], dict.fromkeys(documented("make", "placement"), "x")
+    monkeypatch.setattr("tools.kubernetes.submit", submitted.append)
+    launch.launch("qat", placement | {"RUNNER": "k8s"})
+    assert submitted[0].placement == placement
+    with pytest.raises(SystemExit, match=r"^0$"):
+        launch.launch("qat", {"HELP": "1"})
+    assert (API_KEY_VARIABLE, SWITCH) == ("STROP_API_KEY", "STROP_SHARE_DIR")
     monkeypatch.setattr(pipeline, "launch", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
         pipeline.run_step("sft", dict.fromkeys(documented("make", "pipeline"), "") | {"OUT": str(tmp_path)})

@@ -7,7 +7,7 @@ import transformers
 
 from benchmarks.peak import measure
 from shared.tiny import save_tiny_model
-from tests.helpers import QUICK_BENCH, QUICK_DRAFT, QUICK_LIVE, QUICK_SFT, ROOT, flags, report_of, strop
+from tests.helpers import QUICK_BENCH, QUICK_DRAFT, QUICK_LIVE, QUICK_QAT, QUICK_SFT, ROOT, flags, report_of, strop
 from tests.servers import FaultyEngine, serving
 
 QWEN3_8B = {
@@ -55,20 +55,35 @@ def test_a_large_recipe_fits_the_gpu_that_it_names(tmp_path, job, recipe, config
     assert least < report_of(tmp_path / "run")["metrics"]["gpu_memory_bytes"] / 1e9 < card
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """Of 60 million weights, so that they count for more than the libraries."""
-    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4, "initializer_range": 0.02}
-    folder = save_tiny_model(tmp_path_factory.mktemp("model"), num_attention_heads=16, **sizes)
-    # In bf16, like a real checkpoint. Weights that need no conversion stay mapped, and `measure` leaves those out.
+# Of 60 million weights or more, so that they count for more than the libraries.
+WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4, "num_attention_heads": 16}
+# No estimate was fitted to this one, and none may be: if one fails on it, mend that and test on a new shape.
+UNSEEN = {"hidden_size": 768, "intermediate_size": 2304, "num_hidden_layers": 10, "num_attention_heads": 12}
+UNSEEN |= {"model_type": "qwen3", "num_key_value_heads": 4, "vocab_size": 20480, "tie_word_embeddings": True}
+
+
+def save_in_bf16(folder, sizes):
+    """Like a real checkpoint. Weights that need no conversion stay mapped, and `measure` leaves those out."""
+    save_tiny_model(folder, initializer_range=0.02, **sizes)
     transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16").save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_in_bf16(tmp_path_factory.mktemp("model"), WIDE)
+
+
+@pytest.fixture(scope="module")
+def unseen_model(tmp_path_factory):
+    return save_in_bf16(tmp_path_factory.mktemp("unseen"), UNSEEN)
 
 
 def assert_estimate_holds(job, folder, **settings):
     assert strop(job, **settings, dry_run=True, out=folder / "dry") == 0
     estimate = report_of(folder / "dry")["metrics"]["memory_bytes"]
     _, peak = measure([job, *flags(**settings, out=folder / "run")])
+    print(f"{job}: estimated {estimate:,} bytes, measured {peak:,}")
     assert 0.9 * peak < estimate < 1.6 * peak
 
 
@@ -88,7 +103,15 @@ def test_the_estimate_is_near_the_measured_peak(model, tmp_path, job, settings):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.release
-def test_lives_estimate_is_near_the_measured_peak(model, tmp_path):
-    with serving(FaultyEngine(model, tmp_path / "share")) as url:
-        settings = QUICK_LIVE | {"max_steps": 1, "lr": 1e-5, "samples": 0}
+def test_qats_estimate_holds_on_a_shape_that_it_was_not_fitted_to(unseen_model, token_data, tmp_path):
+    settings = QUICK_QAT | {"layers": 3, "batch_tokens": 384, "block_tokens": 768, "max_length": 384, "steps": 1}
+    assert_estimate_holds("qat", tmp_path, model=unseen_model, data=token_data, **settings)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.release
+@pytest.mark.parametrize(("shape", "rank"), [("model", 8), ("unseen_model", 32)])
+def test_lives_estimate_is_near_the_measured_peak(request, tmp_path, shape, rank):
+    with serving(FaultyEngine(request.getfixturevalue(shape), tmp_path / "share")) as url:
+        settings = QUICK_LIVE | {"max_steps": 1, "lr": 1e-5, "samples": 0, "rank": rank}
         assert_estimate_holds("live", tmp_path, server=url, share_dir=tmp_path / "share", **settings)

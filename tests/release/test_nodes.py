@@ -1,5 +1,6 @@
 """Two nodes on loopback, each with a torchrun of its own."""
 
+import json
 import os
 import signal
 import socket
@@ -25,6 +26,7 @@ from tests.helpers import (
     start_strop,
     strop,
     wait_for,
+    write_rows,
 )
 
 
@@ -84,6 +86,10 @@ def test_nodes_end_together_however_one_is_stopped_and_resume_to_the_result_of_o
         lambda: all(gone(each.pid) for each in ranks)
     )
 
+    # As after an upgrade that changed the default rate. Node 0 alone reads the run's own, and must pass it on.
+    record = json.loads((folder / "run.json").read_text())
+    write_rows(folder / "run.json", [record | {"defaults": [*record["defaults"], "lr"]}])
+    settings["lr"] = None
     assert not (folder / "model").exists() and endings(training()[0], "passed") == [0, 0]
     assert_same_training(folder, one)
 

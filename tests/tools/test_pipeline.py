@@ -5,7 +5,7 @@ from tests.helpers import QUICK_BENCH, QUICK_DRAFT, QUICK_QAT, QUICK_SFT, make, 
 QUICK = {"sft": QUICK_SFT, "qat": QUICK_QAT, "draft": QUICK_DRAFT | {"taps": 0}, "bench": QUICK_BENCH}
 
 
-@pytest.mark.release
+@pytest.mark.integration
 def test_the_jobs_run_on_the_tuned_model_and_are_not_repeated(tiny_model, token_data, tmp_path):
     out = tmp_path / "a b;$(c)"
     variables = [f"{job}_{name}".upper() + f"={value}" for job, each in QUICK.items() for name, value in each.items()]
