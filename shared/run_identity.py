@@ -13,7 +13,7 @@ from shared.errors import InputError
 from shared.files import read_json_or_empty, sha256
 from shared.migrations import open_stored_run
 from shared.models import model_digests
-from shared.run_record import Digests, RunRecord, StoredRun
+from shared.run_record import Digests, RunRecord, StoredRun, content_ids
 from shared.settings import JobSettings, flag
 
 Settings = TypeVar("Settings", bound=JobSettings)
@@ -64,10 +64,16 @@ class RunSpec(Generic[Settings]):
         return files | self.built_in.digests
 
     def record(self, outputs: Collection[str]) -> RunRecord:
-        settings = self.settings
-        inputs = {setting: list(each.values()) for setting, each in self.digests_by_setting().items()}
-        kept = self.defaults, self.built_in.values, inputs, self.split.questions
-        return RunRecord(self.job, settings.dry_run, settings.recorded(), *kept, list(outputs))
+        return RunRecord(
+            job=self.job,
+            dry_run=self.settings.dry_run,
+            settings=self.settings.recorded(),
+            defaults=self.defaults,
+            built_in=self.built_in.values,
+            inputs={setting: content_ids(each) for setting, each in self.digests_by_setting().items()},
+            split=self.split.questions,
+            outputs=list(outputs),
+        )
 
     def is_closed(self, folder: Path) -> bool:
         return read_json_or_empty(folder / "report.json").get("status") == "passed" and not self.settings.REOPENS
@@ -82,20 +88,24 @@ class RunSpec(Generic[Settings]):
         # A setting that is newer than the run had its default there.
         before = {name: each.default for name, each in type(self.settings).model_fields.items()}
         before |= stored.record.settings
-        reworded = {
+        now = self.settings.recorded()
+        moved = [name for name in self.settings.MOVABLE if self.settings.out and before[name] and now[name]]
+        other_values = {
             name: f"{flag(name)} was {before[name]} and is now {value}"
-            for name, value in self.settings.recorded().items()
-            if name not in free and before[name] != value
+            for name, value in now.items()
+            if name not in (*free, *moved) and before[name] != value
         }
-        if changed := [text for name, text in reworded.items() if name not in self.inputs]:
+        # The settings come first, because they need no file to be read.
+        if changed := [text for name, text in other_values.items() if name not in self.inputs]:
             return changed
         inputs = self.digests_by_setting()
-        changed_inputs = stored.changed_inputs(inputs) | (reworded.keys() - inputs.keys())
-        return [reworded.get(name) or self._change_of(name, stored) for name in sorted(changed_inputs)]
+        by_content = inputs.keys() & stored.record.inputs.keys()
+        names = stored.changed_inputs(inputs) | (other_values.keys() - by_content)
+        return [other_values.get(name) or self._change_of(name, stored) for name in sorted(names)]
 
     def _change_of(self, setting: str, stored: StoredRun) -> str:
-        known = stored.record.inputs.get(setting, ())
-        files = [path for path, digest in self.digests_by_setting().get(setting, {}).items() if digest not in known]
+        digests, known = self.digests_by_setting().get(setting, {}), stored.record.inputs.get(setting, ())
+        files = [path for path, each in zip(digests, content_ids(digests), strict=True) if each not in known]
         return f"{', '.join(files) or flag(setting)} has changed"
 
 

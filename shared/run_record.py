@@ -6,11 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from shared.data import built_in
+from shared.data.records import SUFFIXES, suffix_of
 from shared.data.split import SplitRule, recorded_rule
 from shared.files import write_json
 
 RECORD, RUN_FORMAT = "run.json", 2
 Digests = dict[str, str]  # of one input: each file's SHA-256 by its path, or a hub revision by its name
+
+
+def content_ids(digests: Digests) -> list[str]:
+    """Each digest, with the part of its name that decides the rows: a file's format, or a hub config and split."""
+    ids = []
+    for name, digest in digests.items():
+        if (suffix := suffix_of(Path(name))) in SUFFIXES:
+            ids.append(digest + suffix)
+        else:
+            ids.append(digest if Path(name).is_absolute() else ":".join([digest, *name.split(":")[1:]]))
+    return ids
 
 
 @dataclass(frozen=True)
@@ -20,7 +32,7 @@ class RunRecord:
     settings: dict[str, Any]
     defaults: list[str]  # the settings that the user left out
     built_in: dict[str, Any]  # the defaults that the job applied itself
-    inputs: dict[str, list[str]]  # the digests of each setting's files
+    inputs: dict[str, list[str]]  # the content ids of each setting's files
     split: dict[str, list[str]]  # the digests of each held-out part's questions
     outputs: list[str]  # the names that the job may write beside the files of every run
 
@@ -38,7 +50,7 @@ class StoredRun:
     def changed_inputs(self, inputs: Mapping[str, Digests]) -> set[str]:
         """The settings whose files are not those that the run had. Where they lie does not count."""
         stored = self.record.inputs
-        return {name for name in {*stored, *inputs} if stored.get(name, []) != list(inputs.get(name, {}).values())}
+        return {name for name in {*stored, *inputs} if stored.get(name, []) != content_ids(inputs.get(name, {}))}
 
     def built_in_files(self) -> dict[str, Path]:
         return {path.stem: path for path in (self.folder / built_in.FOLDER).glob("*")}

@@ -48,7 +48,9 @@ class JobSettings(BaseSettings):
     FREE_TO_CHANGE: ClassVar[tuple[str, ...]] = ("device",)
     # Those that say only where a run takes place, and may differ even when it has passed.
     PLACES: ClassVar[tuple[str, ...]] = ("device",)
-    # Whether all of FREE_TO_CHANGE may differ then. The run goes on from where it ended.
+    # Folders without fixed content. They count by their path, unless --out names the run.
+    MOVABLE: ClassVar[tuple[str, ...]] = ()
+    # Whether all of FREE_TO_CHANGE may differ when the run has passed. It then goes on from where it ended.
     REOPENS: ClassVar[bool] = False
 
     model: str = Field(DEFAULT_MODEL, min_length=1)

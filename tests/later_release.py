@@ -23,11 +23,14 @@ def become_a_later_release(monkeypatch, folder):
         fields = {name: (kind.model_fields[name].annotation, x) for name, x in (defaults | {"seed": 7}).items()}
         later = pydantic.create_model(kind.__name__, __base__=kind, __module__=kind.__module__, **fields)
         monkeypatch.setattr(importlib.import_module(f"jobs.{job}.__main__"), kind.__name__, later)
-    for name in ("jobs.bench.job._WINDOW", "jobs.sft.examples._DEFAULT_LENGTH"):
-        monkeypatch.setattr(name, 100)
-    monkeypatch.setattr("jobs.sft.tokenizer.ALPACA_TEMPLATE", "{{ messages | map(attribute='content') | join }}")
+    for name, value in {"_SHARE": 0.5, "_SINKS": 3, "_WINDOW": 100}.items():
+        monkeypatch.setattr(f"jobs.bench.job.{name}", value)
+    monkeypatch.setattr("jobs.sft.examples._DEFAULT_LENGTH", 100)
 
     folder.mkdir()
+    (template := folder / "plain.jinja").write_text("{{ messages | map(attribute='content') | join }}")
+    monkeypatch.setattr("jobs.sft.tokenizer.ALPACA_TEMPLATE", template.read_text())
+    monkeypatch.setattr("jobs.sft.tokenizer._TOOLS_TEMPLATE", template)
     for sample in SAMPLES.iterdir():
         lines = sample.read_text().splitlines(keepends=True)
         (folder / sample.name).write_text("".join(lines[len(lines) // 2 :]))

@@ -32,10 +32,6 @@ from shared.run_identity import RunSpec, common_inputs, find_run, path_digests
 
 _LOG = "engine.log"
 _ROOM_IN_CONTEXT = 8  # the engines refuse a request that fills theirs
-_OWN_INPUTS = {
-    "optimizer_state": lambda name: {} if name == "none" else path_digests(name),
-    "watch": lambda _: {"--watch": "any folder"},  # its files come and go, and each is known by its content
-}
 
 
 def run(settings: LiveSettings) -> int:
@@ -54,7 +50,8 @@ def run(settings: LiveSettings) -> int:
                 return 0
             if "model" not in settings.model_fields_set:
                 settings = settings.model_copy(update={"model": served.shared.manifest["model"]})
-        spec = find_run("live", settings, common_inputs(settings) | _OWN_INPUTS)
+        state = {} if settings.optimizer_state == "none" else {"optimizer_state": path_digests}
+        spec = find_run("live", settings, common_inputs(settings) | state)
         settings = spec.settings
         compute = choose_compute(str(served.shared.device) if served else settings.device, settings.dtype)
         source = stack.enter_context(model_for(settings))

@@ -24,6 +24,7 @@ class LiveSettings(EngineSettings):
 
     FREE_TO_CHANGE = (*EngineSettings.FREE_TO_CHANGE, *_SERVING, "idle_minutes", "save_minutes")
     PLACES = (*EngineSettings.PLACES, "server", "share_dir", "api_key_file")
+    MOVABLE = ("watch",)
     SMOKE = {"max_steps": 2, "lr": 1e-3, "rank": 16, "eval_rows": 2, "samples": 1, "sample_tokens": 4}
 
     engine: Annotated[Literal["auto", "sglang", "vllm"], AnyCase] = "auto"

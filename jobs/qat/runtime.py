@@ -67,7 +67,7 @@ def why_unavailable() -> str | None:
         return None
     return (
         f"llama-cpp-python is {f'at {installed}, which is too old' if installed else 'not installed'}. "
-        f"`make llama-cpp` or `pip install llama-cpp-python=={VERSION}` compiles it in about ten minutes"
+        f"`make llama-cpp` or `pip install llama-cpp-python=={VERSION}` compiles it in a few minutes"
     )
 
 

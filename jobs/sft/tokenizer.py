@@ -17,6 +17,7 @@ from shared.files import sha256
 from shared.models import ModelSource, check_tokenizer_fits
 
 _NAMED = ("auto", "chat", "alpaca", "tools")
+_TOOLS_TEMPLATE = Path(__file__).parent / "templates/tools.jinja"
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>")
 _QUESTION = "stropmark"
 _TEMPLATE_IN_JSON = re.compile(r'\s*\{\s*(?=").*"chat_template"\s*:', re.DOTALL)
@@ -91,7 +92,7 @@ def _from_bare_files(files: list[Path], source: ModelSource) -> Any:
 
 def _tools_template(tokenizer: Any, built_in: BuiltIn) -> str:
     """Fitted to the vocabulary: a turn must end in one token, and some models need their BOS."""
-    template = built_in.text("template", ".jinja", (Path(__file__).parent / "templates/tools.jinja").read_text())
+    template = built_in.text("template", ".jinja", _TOOLS_TEMPLATE.read_text())
     if "<|im_end|>" not in tokenizer.get_added_vocab():
         template = template.replace("'<|im_end|>\\n'", "eos_token + '\\n'")
     return "{{- bos_token -}}" * (tokenizer.bos_token_id in tokenizer.encode("a")[:1]) + template

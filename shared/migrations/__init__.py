@@ -14,7 +14,7 @@ import yaml
 from shared.data.split import SplitRule
 from shared.errors import InputError
 from shared.files import read_json_or_empty
-from shared.run_record import RECORD, RUN_FORMAT, Digests, RunRecord, StoredRun
+from shared.run_record import RECORD, RUN_FORMAT, Digests, RunRecord, StoredRun, content_ids
 
 _FORMAT_1 = Path(__file__).with_name("format_1")
 # The inputs that format 1 lists, in its order, each with the sample that stands in for it.
@@ -59,8 +59,8 @@ def _open_format_1(folder: Path, document: dict[str, Any]) -> StoredRun:
     built_ins = {"the text", *(f"sample:{sample}" for sample in _samples(job, settings).values())}
     if settings.get("template", "").lower() in _TEMPLATES:
         built_ins.add("the template")
-    digests = [digest for name, digest in document["inputs"].items() if name not in built_ins]
-    inputs = dict.fromkeys(_INPUTS[job], digests)
+    files = {name: digest for name, digest in document["inputs"].items() if name not in built_ins}
+    inputs = dict.fromkeys(_INPUTS[job], content_ids(files))
     record = RunRecord(
         job, document["dry_run"], settings, defaults, table.get("built_in", {}), inputs, {}, document["outputs"]
     )
@@ -73,13 +73,15 @@ class _Format1Run(StoredRun):
 
     def changed_inputs(self, inputs: Mapping[str, Digests]) -> set[str]:
         settings, listed, stored = self.record.settings, _INPUTS[self.record.job], self.record.inputs["model"]
-        if added := {name for name in inputs if settings.get(name) in (None, "none")}:
+        given = {name: inputs[name] for name in listed if name in inputs}
+        if added := {name for name in given if not settings[name]}:
             return added
-        files = {path: digest for name in listed for path, digest in inputs.get(name, {}).items()}
-        if list(files.values()) == stored:
+        if "template" in given:
+            [digest] = given["template"].values()
+            given["template"] = {"the template": digest}  # by this name, even where it is a file of the model too
+        if content_ids({path: digest for each in given.values() for path, digest in each.items()}) == stored:
             return set()
-        given = listed.keys() & inputs.keys()
-        return {name for name in given if not set(inputs[name].values()) <= set(stored)} or given
+        return {name for name, each in given.items() if not set(content_ids(each)) <= set(stored)} or set(given)
 
     def built_in_files(self) -> dict[str, Path]:
         names = _samples(self.record.job, self.record.settings)

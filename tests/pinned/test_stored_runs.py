@@ -11,8 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 from jobs.bench import api
+from shared.data.row import Record
+from shared.files import sha256
 from shared.networks import load_model
-from tests.helpers import lines_of, report_of, strop, write_rows
+from tests.helpers import lines_of, report_of, strop, token_rows, write_rows
 from tests.later_release import become_a_later_release
 from tests.pinned.record import located
 from tests.servers import FaultyEngine, serving
@@ -168,6 +170,46 @@ def test_another_run_is_still_refused(recording, capsys, name, change, named):
     before = contents(recording.runs / name)
     assert recording.repeat(name, **located(change, recording.folder)) == 2
     assert named in capsys.readouterr().err and contents(recording.runs / name) == before
+
+
+def as_if_begun_with(folder, settings, inputs):
+    """For commands that were not recorded. `inputs` changes run.json's entries as that release would have them."""
+    record = json.loads((folder / "run.json").read_text())
+    write_rows(
+        folder / "run.json", [record | {"settings": record["settings"] | settings, "inputs": inputs(record["inputs"])}]
+    )
+
+
+def test_a_template_that_is_also_a_file_of_the_model_is_known_again(recording):
+    template = recording.folder / "inputs/model/chat_template.jinja"
+    entry = {"the template": sha256(template)}
+    as_if_begun_with(recording.runs / "sft-lora", {"template": str(template)}, lambda inputs: inputs | entry)
+    assert recording.repeat("sft-lora", template=template) == 0
+
+
+def test_another_split_of_a_hub_data_set_is_refused(recording, monkeypatch):
+    monkeypatch.setattr("shared.data.sources._hub_revision", lambda _: "0" * 40)
+    monkeypatch.setattr("shared.data.sources._hub_records", lambda *_: (Record("", row) for row in token_rows()))
+
+    def from_the_hub(inputs):
+        return {name: x for name, x in inputs.items() if "sample:" not in name} | {"owner/rows:train": "0" * 40}
+
+    as_if_begun_with(recording.runs / "sft", {"data": "owner/rows:train"}, from_the_hub)
+    assert [recording.repeat("sft", data=f"owner/rows:{split}") for split in ("train", "test")] == [0, 2]
+
+
+def test_live_resumes_only_with_its_own_optimiser_folder_and_without_out_only_on_its_own_inbox(
+    recording, monkeypatch, tmp_path
+):
+    place = recording.serve()[1]
+    own, other = (recording.runs / name / "optimizer" for name in ("live", "live-watch"))
+    as_if_begun_with(recording.runs / "live.updating", {"optimizer_state": str(own)}, dict)
+    assert recording.repeat("live.updating", optimizer_state=other, **place) == 2
+
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(recording.runs / "live-watch.updating", tmp_path / "runs/live/20260101-000000")
+    before = contents(folder)
+    assert recording.repeat("live-watch.updating", out=None, **place) == 0 and contents(folder) == before
 
 
 @pytest.mark.parametrize("name", ["draft-regenerated", "draft-trained"])

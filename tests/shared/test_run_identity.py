@@ -10,6 +10,7 @@ from jobs.bench import stages
 from jobs.draft.answers import Answers
 from jobs.draft.settings import DraftSettings
 from jobs.qat.training import blocks
+from shared.data.row import Record
 from shared.training.loop import Trainer
 from tests.helpers import report_of, signal_at, strop, token_rows, write_rows
 from tests.later_release import become_a_later_release
@@ -49,6 +50,23 @@ def test_a_file_that_changes_or_goes_to_another_setting_makes_another_run(sft, t
     write_rows(moved.rename(tmp_path / "train/b.jsonl"), token_rows(9))
     sft(expect=2, **inputs)
     assert f"holds another run: {tmp_path}/train/b.jsonl has changed." in capsys.readouterr().err
+
+
+def test_the_same_bytes_in_another_format_make_another_run(draft, tmp_path, capsys):
+    data = write_rows(tmp_path / "rows.txt", token_rows(200))
+    draft(stages="prepare", data=data)
+    draft(stages="prepare", data=data.rename(tmp_path / "rows.jsonl"), expect=2)
+    assert "--data was" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("other", ["owner/rows:main:test", "owner/rows:other:train", "owner/rows"])
+def test_another_part_of_a_hub_data_set_makes_another_run(draft, monkeypatch, capsys, other):
+    monkeypatch.setattr("shared.data.sources._hub_revision", lambda _: "0" * 40)
+    monkeypatch.setattr("shared.data.sources._hub_records", lambda *_: (Record("", row) for row in token_rows()))
+    for _ in range(2):
+        draft(stages="prepare", data="owner/rows:main:train")
+    draft(stages="prepare", data=other, expect=2)
+    assert f"--data was owner/rows:main:train and is now {other}." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -108,7 +126,7 @@ def test_run_json_has_the_fields_of_format_2(finished_qat):
     assert record["format"] == 2 and "seed" in record["defaults"] and "steps" not in record["defaults"]
     assert {part: len(questions) for part, questions in record["split"].items()} == {"held_out": 8, "validation": 4}
     assert record["split"]["held_out"][0] == "029811baab377415c490dcd1b35f2eb8"
-    assert record["inputs"]["data"] == [report_of(finished_qat)["inputs"][record["settings"]["data"]]]
+    assert record["inputs"]["data"] == [report_of(finished_qat)["inputs"][record["settings"]["data"]] + ".jsonl"]
 
 
 @pytest.mark.parametrize("text", ['{"format": 3}', '{"format": 2, "job": "qat"}', '{"format": 1}', "[1", "[]"])
