@@ -94,6 +94,7 @@ def test_a_saved_model_that_differs_fails(live, monkeypatch):
 
 def test_an_engine_that_cannot_flush_is_not_written_to_or_left_paused(live, engine, monkeypatch):
     monkeypatch.setattr("jobs.live.served._WATCHDOG", "")
+    monkeypatch.setattr("shared.engines.client._LONGEST_WAIT_SECONDS", 0)
     engine.fault = "busy"
     for settings in ({}, {"recover": True}):
         live(expect=1, **settings)
