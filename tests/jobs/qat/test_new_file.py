@@ -83,9 +83,9 @@ def test_end_to_end_steps_are_kept_only_where_they_help(qat):
 
 
 @pytest.mark.release
-def test_alpha_pulls_the_states_towards_the_teachers(qat):
+def test_alpha_pulls_the_states_towards_the_teachers(qat, tiny_model):
     # Both start their steps from one state, and go far enough that the effect (4%) outweighs a CPU's rounding.
-    settings = {"block_epochs": 0, "steps": 40, "lr": 0.02}
+    settings = {"model": tiny_model(), "block_epochs": 0, "steps": 40, "lr": 0.02}
     low, high = (report_of(qat(f"alpha-{alpha}", alpha=alpha, **settings))["metrics"] for alpha in (0, 100))
     assert high["distance_after"] < 0.98 * low["distance_after"]
 
