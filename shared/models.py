@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 
 from shared import console
 from shared.errors import InputError, OutsideError
-from shared.files import sha256
+from shared.files import file_digests
 from shared.settings import JobSettings
 from shared.tiny import save_tiny_model, tiny_tokenizer
 
@@ -72,7 +72,7 @@ def model_digests(name: str) -> dict[str, str]:
     if revision := _hub_revision(name, folder):
         return {name: revision}
     files = {file for pattern in (*SMALL_FILES, "*.safetensors") for file in folder.glob(pattern)}
-    return {str(file): sha256(file) for file in sorted(files)}
+    return file_digests(sorted(files))
 
 
 def open_model(name: str, trust_remote_code: bool = False, check_tokenizer: bool = True) -> ModelSource:

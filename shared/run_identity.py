@@ -10,7 +10,7 @@ from shared.data.built_in import BuiltIn
 from shared.data.sources import find_source
 from shared.data.split import Split
 from shared.errors import InputError
-from shared.files import read_json_or_empty, sha256
+from shared.files import file_digests, read_json_or_empty
 from shared.migrations import open_stored_run
 from shared.models import model_digests
 from shared.run_record import Digests, RunRecord, StoredRun, content_ids
@@ -27,7 +27,7 @@ def data_digests(name: str) -> Digests:
 
 def path_digests(name: str) -> Digests:
     path = Path(name).expanduser().resolve()
-    return {str(path): sha256(path)} if path.exists() else {}
+    return file_digests([path]) if path.exists() else {}
 
 
 def common_inputs(settings: JobSettings) -> dict[str, Callable[[str], Digests]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shared.data.decoding import read_text
 from shared.errors import InputError
-from shared.files import sha256, write_json
+from shared.files import file_digests, write_json
 
 _ARCHITECTURES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
 _PATTERN = "full_attention_heads.tsv"
@@ -119,7 +119,7 @@ def _plan_files(name: str | Path) -> list[Path]:
 
 
 def plan_digests(name: str) -> dict[str, str]:
-    return {str(file): sha256(file) for file in _plan_files(name) if file.is_file()}
+    return file_digests(file for file in _plan_files(name) if file.is_file())
 
 
 def read_ranking(name: str | Path, config: Any) -> Ranking:

@@ -13,7 +13,7 @@ from shared.data.built_in import BuiltIn
 from shared.data.decoding import read_text
 from shared.data.template import ALPACA_TEMPLATE
 from shared.errors import InputError, did_you_mean
-from shared.files import sha256
+from shared.files import file_digests
 from shared.models import ModelSource, check_tokenizer_fits
 
 _NAMED = ("auto", "chat", "alpaca", "tools")
@@ -42,7 +42,7 @@ def tokenizer_files(name: str) -> list[Path]:
 
 
 def tokenizer_digests(name: str) -> dict[str, str]:
-    return {str(file.absolute()): sha256(file) for file in tokenizer_files(name)}
+    return file_digests(tokenizer_files(name))
 
 
 def template_digests(name: str) -> dict[str, str]:

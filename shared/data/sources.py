@@ -9,7 +9,7 @@ from pathlib import Path
 from shared.data.records import SUFFIXES, as_written, read_records, suffix_of
 from shared.data.row import Record
 from shared.errors import InputError, OutsideError
-from shared.files import sha256
+from shared.files import file_digests
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(?::(?P<config>[\w.-]+)(?=:))?(?::(?P<split>\w+))?")
@@ -25,7 +25,7 @@ class Source:
     def digests(self) -> dict[str, str]:
         if self.revision:
             return {self.name: self.revision}
-        return {str(file.absolute()): sha256(file) for file in self.files}
+        return file_digests(self.files)
 
     def records(self, columns: dict[str, str]) -> Iterator[Record]:
         if self.revision:
