@@ -209,6 +209,10 @@ def statuses(folder):
     return {check["name"]: check["status"] for check in report_of(folder)["checks"]}
 
 
+def failed_checks(folder):
+    return {name for name, status in statuses(folder).items() if status == "failed"}
+
+
 def open_student(path, model):
     return Student(container.read(path), open_model(str(model)).config, CPU)
 

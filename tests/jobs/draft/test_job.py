@@ -11,12 +11,12 @@ from jobs.draft.serving import engine_warnings
 from jobs.draft.task import BlockLoss
 from shared.tiny import save_tiny_model
 from shared.training.loop import Trainer
-from tests.helpers import NARROW, lines_of, report_of, signal_at, statuses, strop, write_rows
+from tests.helpers import NARROW, failed_checks, lines_of, report_of, signal_at, statuses, strop, write_rows
 
 
 def failed(folder):
     assert not (folder / "drafter").exists() and (folder / "regenerated.jsonl").exists()
-    return {name for name, status in statuses(folder).items() if status == "failed"}
+    return failed_checks(folder)
 
 
 def weights(folder):

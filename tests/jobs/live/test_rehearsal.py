@@ -12,11 +12,7 @@ from jobs.live.plugin.strop_export import export
 from jobs.live.sharing import Shared, read_manifest
 from jobs.live.snapshots import digest
 from shared.networks import load_model
-from tests.helpers import planting, statuses, strop
-
-
-def failed(folder):
-    return {name for name, status in statuses(folder).items() if status == "failed"}
+from tests.helpers import failed_checks, planting, strop
 
 
 @pytest.mark.parametrize(
@@ -35,7 +31,7 @@ def test_a_dry_run_that_writes_or_diverges_fails(live, monkeypatch, check, spoil
         return loss
 
     monkeypatch.setattr(Learner, "backward", faulty)
-    assert failed(live(expect=3, dry_run=True)) == {check}
+    assert failed_checks(live(expect=3, dry_run=True)) == {check}
 
 
 @pytest.mark.parametrize("check", [planting("shared"), planting("rollback"), planting("learnt")])
@@ -52,4 +48,4 @@ def test_a_smoke_run_without_an_engine_sees_its_faults(tmp_path, monkeypatch, ch
     if check == "rollback":
         monkeypatch.setattr(Patch, "undo", lambda _: None)
     assert strop("live", smoke=True, device="cpu", lr=10 if check == "learnt" else None, out=tmp_path / "run") == 3
-    assert failed(tmp_path / "run") == {check} and not (tmp_path / "run/model").exists()
+    assert failed_checks(tmp_path / "run") == {check} and not (tmp_path / "run/model").exists()

@@ -7,7 +7,7 @@ from jobs.qat import runtime
 from jobs.qat.gguf import container
 from jobs.qat.student import Student
 from shared.tiny import tiny_tokenizer
-from tests.helpers import logits_of, open_student, planting, report_of, rewrite, statuses
+from tests.helpers import failed_checks, logits_of, open_student, planting, report_of, rewrite, statuses
 
 NAME = "blk.1.ffn_down.weight"
 
@@ -90,7 +90,7 @@ def test_a_runtime_that_reads_the_file_otherwise_fails(trained_qat, qat_settings
 
     monkeypatch.setattr(runtime, "why_unavailable", lambda: None)
     monkeypatch.setattr(runtime, "run_in_llama_cpp", faulty_runtime)
-    assert {name for name, status in statuses(trained_qat(expect=3)).items() if status == "failed"} == {check}
+    assert failed_checks(trained_qat(expect=3)) == {check}
 
 
 @pytest.mark.plants("llama_cpp")
