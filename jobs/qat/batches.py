@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from jobs.qat.network import MLP_NORM, Network, Weights
+from jobs.qat.network import Hook, Network
 from shared.data.examples import Example
 from shared.run.checkpoints import scratch_tensor
 
@@ -83,7 +83,6 @@ class States:
     def __init__(self, network: Network, batches: Sequence[Batch], scratch: Path) -> None:
         self.network, self.batches, self._scratch = network, batches, scratch
         self.layer = 0
-        self._halfway = False
         self._states = self._allocate()
         for batch, state in self._states.items():
             state.copy_(network.embed(batch.ids))
@@ -105,27 +104,15 @@ class States:
             other._states[batch].copy_(self._states[batch])
         return other
 
+    def __setitem__(self, batch: Batch, state: Tensor) -> None:
+        self._states[batch].copy_(state)
+
     @torch.no_grad()
-    def _apply(self, function: Callable[[Weights, Tensor], Tensor]) -> None:
-        weights = self.network.block(self.layer)
-        for batch, state in self._states.items():
-            state.copy_(function(weights, self[batch]))
-
-    def through_mixer(self) -> "States":
-        """Advance by half a layer, to the residual stream before the MLP."""
-        self._apply(lambda weights, hidden: self.network.input_of(self.layer, weights, hidden, MLP_NORM))
-        self._halfway = True
-        return self
-
-    def _finish_layer(self, weights: Weights, hidden: Tensor) -> Tensor:
-        if not self._halfway:
-            return self.network.run_block(self.layer, weights, hidden)
-        normed = self.network.run_module(self.layer, weights, MLP_NORM, hidden)
-        return hidden + self.network.run_module(self.layer, weights, "mlp", normed)
-
-    def advance_to(self, layer: int) -> "States":
+    def advance_to(self, layer: int, hook_for: Callable[[Batch], Hook] | None = None) -> "States":
         while self.layer < layer:
-            self._apply(self._finish_layer)
+            weights = self.network.block(self.layer)
+            for batch in self.batches:
+                hook = hook_for(batch) if hook_for else None
+                self[batch] = self.network.run_block(self.layer, weights, self[batch], hook)
             self.layer += 1
-            self._halfway = False
         return self

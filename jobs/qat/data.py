@@ -1,8 +1,8 @@
 """The run's examples: chosen from the data, tokenised, and answered by the teacher where they are only prompts."""
 
 import itertools
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -14,10 +14,12 @@ from jobs.qat.network import Network
 from jobs.qat.settings import QatSettings
 from shared.data.encoder import Encoder, truncate
 from shared.data.examples import Example
-from shared.data.rows import Row, RowCounts
-from shared.data.sources import find_source_or_sample
-from shared.data.split import HELD_OUT, VALIDATION
+from shared.data.rows import UnusableRowError
+from shared.data.sources import SAMPLES, Source, find_source_or_sample
+from shared.data.split import HELD_OUT, VALIDATION, Encode
+from shared.data.store import RowStore
 from shared.data.template import TemplateOptions
+from shared.errors import InputError
 from shared.job import Job
 from shared.logs import logger, track
 from shared.run.checkpoints import load_checkpoint, save_checkpoint
@@ -26,7 +28,10 @@ from shared.training import distributed
 _TEXT_WINDOW_BATCHES = 2  # plain text is cut so that a batch holds at least this many windows
 _SHORT_ANSWER = 8  # enough prompts are drawn for answers of this length, and only those needed are answered
 _BATCHES_IN_A_GROUP = 2  # of prompts, between two counts of the training tokens
+_MIXED_GROUP = 24  # built-in prompts, of which few may be needed
 _TOP_K = 50
+_CALIBRATION = "calibration.jsonl"
+DOMAINS = ("chat", "code", "maths", "tools", "languages", "prose")
 
 Prompt = tuple[int, ...]
 # Batches of prompts or answers. The key is a batch's offset among all prompts, which names its checkpoint and seed.
@@ -36,28 +41,64 @@ AnswerBatches = dict[int, list[list[int]]]
 
 class Splits(NamedTuple):
     train: list[Example]
+    built_in: list[Example]  # of many domains, trained on beside --data
     validation: list[Example]  # decides which state is kept
     held_out: list[Example]  # gives the reported figures
     other: list[Example]  # from another domain, reported beside them
 
     def metrics(self) -> dict[str, int]:
-        return {"training_examples": len(self.train), "training_tokens": sum(len(each.ids) for each in self.train)}
+        examples = self.train + self.built_in
+        return {"training_examples": len(examples), "training_tokens": _tokens(examples)}
+
+
+def _tokens(examples: Iterable[Example]) -> int:
+    return sum(len(example.ids) for example in examples)
+
+
+def _first_examples(rows: Iterable[list[Example]], tokens: float, answer_tokens: int = 0) -> list[Example]:
+    """The examples of the leading rows that hold this many tokens, with `answer_tokens` for each bare prompt."""
+    taken: list[Example] = []
+    for examples in rows if tokens > 0 else ():
+        taken += examples
+        tokens -= _tokens(examples) + answer_tokens * sum(not each.has_answer for each in examples)
+        if tokens <= 0:
+            break
+    return taken
+
+
+def _encoding(job: Job[QatSettings]) -> Encode[Example]:
+    settings, source = job.settings, job.source
+    options = TemplateOptions.of_run(job.spec, source.tokenizer)
+    encoder = Encoder(source.tokenizer, source.config.vocab_size, options=options)
+    max_length = min(settings.max_length, source.config.max_position_embeddings)
+    window = max(2, min(max_length, settings.batch_tokens // _TEXT_WINDOW_BATCHES))
+    return lambda row, counts: truncate(encoder.encode(row, window, max_length), max_length, row, counts)
+
+
+def _sample_rows(path: Path, encode: Encode[Example], seed: str = "") -> Iterator[list[Example]]:
+    """A sample's rows. It is no fault of the user's if the model's template or context does not take some."""
+    store = RowStore(Source(str(path), (path,)), {})
+    for row in store.shuffled(seed):
+        with suppress(UnusableRowError, InputError):
+            yield encode(row, store.counts)
+
+
+def read_domains(job: Job[QatSettings]) -> dict[str, list[Example]]:
+    """Built-in held-out rows by domain, for the report."""
+    if job.source.tokenizer is None:
+        return {}
+    encode, count = _encoding(job), job.settings.other_rows
+    rows = {name: itertools.islice(_sample_rows(SAMPLES / f"domain-{name}.jsonl", encode), count) for name in DOMAINS}
+    domains = {name: list(itertools.chain.from_iterable(each)) for name, each in rows.items()}
+    return {name: examples for name, examples in domains.items() if examples}
 
 
 def read_data(job: Job[QatSettings]) -> Splits:
     """Split the data, and tokenise only the rows that the run uses."""
-    settings, source = job.settings, job.source
-    encoder = Encoder(
-        source.tokenizer, source.config.vocab_size, options=TemplateOptions.of_run(job.spec, source.tokenizer)
-    )
-    max_length = min(settings.max_length, source.config.max_position_embeddings)
-    window = max(2, min(max_length, settings.batch_tokens // _TEXT_WINDOW_BATCHES))
-
-    def encode(row: Row, counts: RowCounts) -> list[Example]:
-        return truncate(encoder.encode(row, window, max_length), max_length, row, counts)
+    settings, source, encode = job.settings, job.source, _encoding(job)
 
     # At most a fifth of --data is held out, and a tenth of the rest validates.
-    split = job.read_data("prompts.jsonl")
+    split = job.read_data(_CALIBRATION)
     count = settings.eval_rows if settings.eval_data else min(settings.eval_rows, max(1, split.data.questions() // 5))
     held_out = list(split.take(HELD_OUT, count, encode, one_row=True))
     count = min(settings.validation_rows, max(1, split.data.questions() // 10))
@@ -65,13 +106,13 @@ def read_data(job: Job[QatSettings]) -> Splits:
 
     # The student's digest is in the seed, so that a refinement draws other rows than the run that made it.
     seed = "".join([str(settings.seed), *job.spec.digests("student").values()])
-    train, missing_tokens = list[Example](), settings.training_tokens()
-    for examples in split.rest(encode, seed):
-        train += examples
-        missing_tokens -= sum(len(each.ids) + (0 if each.has_answer else _SHORT_ANSWER) for each in examples)
-        if missing_tokens <= 0:
-            break
+    share = settings.built_in_share if settings.data and source.tokenizer is not None else 0
+    train = _first_examples(split.rest(encode, seed), (1 - share) * settings.training_tokens(), _SHORT_ANSWER)
     split.check(len(train), len(validation), len(held_out))
+    built_in = []
+    if share:
+        rows = _sample_rows(job.spec.built_in.file("calibration", SAMPLES / _CALIBRATION), encode, seed)
+        built_in = _first_examples(rows, settings.training_tokens(), _SHORT_ANSWER)
 
     other = []
     if settings.other_rows and (settings.other_data or source.tokenizer is not None):
@@ -82,7 +123,7 @@ def read_data(job: Job[QatSettings]) -> Splits:
         f"Up to {len(train)} training, {len(validation)} validation and {len(held_out)} held-out examples "
         f"from {settings.data_name}"
     )
-    return Splits(train, validation, held_out, other)
+    return Splits(train, built_in, validation, held_out, other)
 
 
 def broadcast_splits(read: Callable[[], Splits]) -> Splits:
@@ -95,9 +136,15 @@ def add_answers(
 ) -> Splits:
     """Let the teacher answer the bare prompts. Training rows are taken a group at a time, until there are enough."""
     max_length = min(settings.max_length, teacher.config.max_position_embeddings)
-    size = _BATCHES_IN_A_GROUP * settings.answer_batch
-    groups = [splits.train[start : start + size] for start in range(0, len(splits.train), size)]
-    planned = _prompt_batches([splits.validation + splits.held_out + splits.other, *groups], settings.answer_batch)
+    own, built_in = (
+        [examples[start : start + size] for start in range(0, len(examples), size)]
+        for examples, size in (
+            (splits.train, _BATCHES_IN_A_GROUP * settings.answer_batch),
+            (splits.built_in, _MIXED_GROUP),
+        )
+    )
+    groups = [splits.validation + splits.held_out + splits.other, *own, *built_in]
+    planned = _prompt_batches(groups, settings.answer_batch)
     pending = {offset: prompts for batches in planned for offset, prompts in batches.items()}
     answers: dict[Prompt, list[int]] = {}
     stack = ExitStack()
@@ -119,19 +166,22 @@ def add_answers(
     def complete(examples: list[Example]) -> list[Example]:
         return [each if each.has_answer else Example.of(each.ids, answers[tuple(each.ids)]) for each in examples]
 
-    train, tokens = list[Example](), 0
+    def answered(numbers: range) -> Iterator[list[Example]]:
+        for number in numbers:
+            answer(planned[number])
+            if decoder.cache_info().currsize:
+                logger.info(f"The teacher has answered {len(answers)} prompts")
+            yield complete(groups[number])
+
+    wanted, share = settings.training_tokens(), settings.built_in_share if built_in else 0
     with stack:
         answer(planned[0])
-        for group, batches in zip(groups, planned[1:], strict=True):
-            answer(batches)
-            examples = complete(group)
-            train += examples
-            tokens += sum(len(example.ids) for example in examples)
-            if decoder.cache_info().currsize:
-                logger.info(f"The teacher has answered {len(answers)} prompts: {tokens:,} training tokens")
-            if tokens >= settings.training_tokens():
-                break
-    return Splits(train, complete(splits.validation), complete(splits.held_out), complete(splits.other))
+        train = _first_examples(answered(range(1, 1 + len(own))), (1 - share) * wanted)
+        # Finer grids need all their tokens, so the built-in rows also make up for a short --data.
+        tokens = max(_tokens(train) * share / (1 - share), 0 if settings.is_ternary else wanted - _tokens(train))
+        rows = ([each] for examples in answered(range(1 + len(own), len(groups))) for each in examples)
+        mixed = _first_examples(rows, tokens)
+    return Splits(train, mixed, complete(splits.validation), complete(splits.held_out), complete(splits.other))
 
 
 def _prompt_batches(groups: list[list[Example]], size: int) -> list[PromptBatches]:

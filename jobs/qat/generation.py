@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jobs.qat.gguf.layout import FINAL_NORM
 from jobs.qat.gguf.rotation import EMBEDDING
-from jobs.qat.network import Network, Weights, build_skeleton
+from jobs.qat.network import Network, Weights
+from jobs.qat.skeleton import build_skeleton, head_name, layers_name
 from shared.model.generation import Decoder
 from shared.run.checkpoints import scratch_tensor
 
@@ -23,10 +23,10 @@ class _StreamedEmbedding(torch.nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
-        self.weight = torch.nn.Parameter(network.table_rows(network.slots[EMBEDDING], slice(1)), requires_grad=False)
+        self.weight = torch.nn.Parameter(network.rows(network.slots[EMBEDDING], slice(1)), requires_grad=False)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.network.embed(ids)
+        return self.network.look_up(ids)
 
 
 @contextmanager
@@ -38,12 +38,11 @@ def assembled(network: Network, scratch: Path) -> Iterator[Any]:
     """
     device = network.compute.device
     model = build_skeleton(network.config, device)
-    model.model.embed_tokens = _StreamedEmbedding(network)
-    model.model.norm.load_state_dict({"weight": network.weight(network.slots[FINAL_NORM])}, assign=True)
-    model.lm_head.load_state_dict({"weight": network.head}, assign=True)
+    model.set_input_embeddings(_StreamedEmbedding(network))
+    model.load_state_dict(network.outer_weights() | {head_name(model): network.head}, strict=False, assign=True)
     torch.cuda.empty_cache()  # or what training has freed would count as taken
     room = _GPU_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-    for layer, block in enumerate(model.model.layers):
+    for layer, block in enumerate(model.get_submodule(layers_name(model))):
         network.release_blocks(layer)
         weights = network.block(layer)
         room -= sum(weight.nbytes for weight in weights.values())
@@ -62,16 +61,12 @@ def assembled(network: Network, scratch: Path) -> Iterator[Any]:
 @contextmanager
 def decoding(network: Network, scratch: Path) -> Iterator[Decoder]:
     with assembled(network, scratch) as model, network.compute.autocast():
-        decoder = Decoder(model)
-        try:
-            yield decoder
-        finally:
-            decoder.stock()  # the network shares the config, which names the attention
+        yield Decoder(model)
 
 
 def _mapped(weights: Weights, dtype: torch.dtype, scratch: Path) -> Weights:
     """Move a block's matrices into one mapped scratch file."""
-    matrices = {name: weight for name, weight in weights.items() if weight.ndim == 2}
+    matrices = {name: weight for name, weight in weights.items() if weight.ndim > 1 and weight.dtype == dtype}
     sizes = [weight.numel() for weight in matrices.values()]
     mapped = dict(zip(matrices, scratch_tensor(scratch, (sum(sizes),), dtype).split(sizes), strict=True))
     return weights | {name: mapped[name].view_as(weight).copy_(weight) for name, weight in matrices.items()}

@@ -1,33 +1,38 @@
-"""Distil a model into a ternary GGUF file, and check that file as it lies on disk."""
+"""Quantise a model into a GGUF file, and check that file as it lies on disk."""
 
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
-from jobs.qat import runtime, verify
+from jobs.qat import runtime, verify, verify_runtime
 from jobs.qat.batches import make_batches
 from jobs.qat.data import Splits, add_answers, broadcast_splits, read_data
 from jobs.qat.estimate import estimate
 from jobs.qat.gguf import container
+from jobs.qat.gguf.container import Gguf, value
 from jobs.qat.gguf.conversion import choose_format, converted_specs, write_converted
 from jobs.qat.gguf.rotation import read_rotation
 from jobs.qat.models import Student, Teacher
 from jobs.qat.plan import Plan, make_plan
-from jobs.qat.settings import OUTPUT, QatSettings
+from jobs.qat.settings import MODELFILE, OUTPUT, QatSettings
 from jobs.qat.start import write_start
-from jobs.qat.training.blocks import train_blocks, train_head
+from jobs.qat.stock import Stock, total_bytes
+from jobs.qat.training.blocks import train_blocks, train_tables
 from jobs.qat.training.end_to_end import train_end_to_end
+from jobs.qat.training.sensitivity import measure_teacher
 from jobs.qat.training.setup import Training
-from jobs.qat.verify_student import check_same_weights
+from jobs.qat.verify_student import TEACHER_SAMPLE, check_same_weights, sample_weights
 from shared.data.sources import data_digests
 from shared.errors import InputError
-from shared.job import start_job
+from shared.job import Job, start_job
 from shared.logs import logger
 from shared.model.devices import free_memory
 from shared.model.stock import check_against_stock
+from shared.model.weights import open_weights
 from shared.run.identity import find_run, path_digests
 from shared.run.report import Report
 from shared.run.run import Run, finish_dry_run, open_run
-from shared.training.distributed import barrier, get_rank, is_main_rank, leave_ranks, world_size
+from shared.training.distributed import get_rank, is_main_rank, leave_ranks, on_main_rank, world_size
 
 _SMOKE_DEPTH = 9  # so that the default layers exist
 _CANDIDATE = "candidate.gguf"
@@ -38,79 +43,135 @@ def run(given: QatSettings) -> int:
         return convert(given)
     inputs = {"other_data": partial(data_digests, held_out=True)} if given.other_rows else {}
     with start_job("qat", given, inputs | {"student": path_digests}, num_hidden_layers=_SMOKE_DEPTH) as job:
-        settings, source, compute = job.settings, job.source, job.compute
+        if not (given.is_ternary or given.smoke or on_main_rank(lambda: bool(job.spec.resumes))):
+            sizes = given.sized_for(job.compute.device.type == "cuda")
+            job.spec.settings = job.settings.model_copy(
+                update={k: v for k, v in sizes.items() if k in job.spec.defaults}
+            )
+        settings, source = job.settings, job.source
 
         # Bad input is refused before the run folder is touched. Only the main rank reads the data.
-        rotates = job.spec.built_in.value("rotate", False)
-        plan = make_plan(settings, source, rotates)
-        origin = f"{plan.student.path}, taught by {source.name}" if plan.student else source.name
-        rotation = f"rotated in blocks of {plan.rotation.block}" if plan.rotation else "not rotated"
-        logger.info(
-            f"Layers {settings.layers} of {origin}: {plan.format.name}, {rotation}, on {settings.ranks} x {compute}"
-        )
+        plan = make_plan(settings, source, job.spec.built_in.value("rotate", False))
+        logger.info(f"{_describe(settings, plan, source.name)}, on {settings.ranks} x {job.compute}")
         splits = broadcast_splits(lambda: read_data(job))
         if source.check_weights(settings.dry_run):  # always true in a real run
-            teacher = Teacher(source, compute)
-            if teacher.slots.keys() != plan.slots.keys():  # only the weights tell whether the head is tied
-                plan = make_plan(settings, source, rotates)
-            if is_main_rank():
-                rows, exact = (example.ids for example in splits.held_out), compute.exact()
-                check_against_stock(source, settings.trust_remote_code, rows, Teacher(source, exact).activations, exact)
-            if plan.student and not job.spec.resumes and is_main_rank():
-                check_same_weights(Student(plan.student, source.config, compute), teacher, source.name)
+            plan, teacher = _open_teacher(job, plan, splits)
         if settings.dry_run:
-            return job.finish(estimate(settings, source.config, plan, splits, compute))
-        run = job.open_run([OUTPUT])
+            return job.finish(estimate(settings, source.config, plan, splits, job.compute))
+        run = job.open_run([OUTPUT] if plan.ternary else [OUTPUT, MODELFILE])
 
-        # The main rank writes the file that training starts from, unless the student is that file already.
-        start = plan.student.path if plan.student and plan.keeps_layout else run.cache / "start.gguf"
-        if is_main_rank():
-            wait_for_llama_cpp = job.stack.enter_context(runtime.llama_cpp_for(settings))
-            if not plan.keeps_layout:
-                write_start(plan, Student(plan.student, source.config, compute) if plan.student else teacher, start)
-        barrier()
+        # A ternary run needs llama.cpp only at its end. Any other starts from ggml's scales.
+        llama_cpp = cache(job.stack.enter_context(runtime.llama_cpp_for(settings))) if is_main_rank() else str
+        stock = Stock(llama_cpp, teacher, plan.layout, run.cache)
+        if not plan.ternary:
+            on_main_rank(lambda: verify_runtime.require_runs(stock, source, splits.held_out[0].ids))
 
-        # Every rank answers and trains. What an earlier attempt finished is loaded from its checkpoints.
+        # Every rank answers, measures and trains. What an earlier attempt finished is loaded from its checkpoints.
         splits = add_answers(splits, teacher, source.stop_ids, settings, run.checkpoint, run.cache)
-        student = Student(container.read(start), source.config, compute)
-        _train(settings, plan, teacher, student, splits, run)
-        was_main_rank = leave_ranks()
-        if not was_main_rank:
+        training = _prepare_training(settings, plan, teacher, splits, run)
+        stock.statistics = measure_teacher(training)
+        start = container.read(Path(on_main_rank(lambda: str(_write_start(job, plan, teacher, stock)))))
+        plan = training.plan = plan if plan.ternary else plan.with_specs(start.specs)
+        student = training.student = Student(start, source.config, plan.layout, job.compute)
+        for stage in (partial(train_tables, statistics=stock.statistics), train_blocks, train_end_to_end):
+            free_memory()
+            stage(training)
+        del training
+        if not leave_ranks():
             return 0
-        teacher.release_head()
 
         # The main rank writes the result, and checks it as read back from disk.
-        report = Report(splits.metrics())
-        candidate = run.checkpoint / _CANDIDATE
+        teacher.release_head()
+        report, candidate = Report(splits.metrics()), run.checkpoint / _CANDIDATE
         if plan.refines_only:
-            student = verify.choose_student(report, job, start, student, splits.validation, run.cache)
+            student = verify.choose_student(report, job, plan, teacher.exact(), student, splits.validation, run.cache)
         student.write(candidate)
-        report.checks.append(verify.check_written(container.read(candidate), student))
+        result = container.read(candidate)
+        report.checks.append(verify.check_written(result, student))
         del student  # the checks need its room on the GPU
-        free_memory()
-        scores = verify.score_files(report, job, plan, start, candidate, splits, run.cache)
-        free_memory()
-        result = Student(container.read(candidate), source.config, compute.exact())
-        report.checks += verify.check_result(result, plan, scores, settings.max_kl)
-        runtime.check_runtime(report, wait_for_llama_cpp(), result, source.tokenizer, splits.held_out, run.cache)
-        verify.add_curves_and_notes(report, run, plan, scores, settings.training_tokens())
-        del result
-        if report.passed and settings.samples:  # a broken network may not be able to generate
-            report.tables.append(verify.sample_answers(job, candidate, splits.held_out, run.cache))
-        return job.finish(report, {OUTPUT: candidate})
+        _verify(report, job, run, plan, stock, start, result, splits)
+        if plan.ternary:
+            return job.finish(report, {OUTPUT: candidate})
+        runtime.write_modelfile(run.checkpoint / MODELFILE)
+        return job.finish(report, {OUTPUT: candidate, MODELFILE: run.checkpoint / MODELFILE})
 
 
-def _train(settings: QatSettings, plan: Plan, teacher: Teacher, student: Student, splits: Splits, run: Run) -> None:
-    rank, ranks = get_rank(), world_size()
-    batches = make_batches(splits.train, settings.batch_tokens, settings.seed, rank, ranks)
+def _describe(settings: QatSettings, plan: Plan, name: str) -> str:
+    if not plan.ternary:
+        return f"{name} {f'in {plan.budget:,} bytes' if plan.budget else f'as {str(settings.format).upper()}'}"
+    origin = f"{plan.student.path}, taught by {name}" if plan.student else name
+    rotation = f"rotated in blocks of {plan.rotation.block}" if plan.rotation else "not rotated"
+    return f"Layers {settings.layers} of {origin}: {plan.ternary.name}, {rotation}"
+
+
+def _open_teacher(job: Job[QatSettings], plan: Plan, splits: Splits) -> tuple[Plan, Teacher]:
+    """Map the weights, and refuse them unless they compute what stock transformers does and are the student's."""
+    settings, source, says_tied = job.settings, job.source, job.source.config.tie_word_embeddings
+    weights = open_weights(source)
+    if source.config.tie_word_embeddings != says_tied:  # only the weights tell
+        plan = make_plan(settings, source, job.spec.built_in.value("rotate", False))
+    teacher = Teacher(source, weights, plan.layout, job.compute)
+    if is_main_rank():
+        rows, exact = (example.ids for example in splits.held_out), teacher.exact()
+        check_against_stock(source, settings.trust_remote_code, rows, exact.activations, exact.compute)
+    if plan.student and not job.spec.resumes and is_main_rank():
+        check_same_weights(Student(plan.student, source.config, plan.layout, job.compute), teacher, source.name)
+    if plan.ternary and not plan.student:
+        plan = replace(plan, metadata=plan.metadata | {TEACHER_SAMPLE: value(sample_weights(teacher))})
+    return plan, teacher
+
+
+def _prepare_training(settings: QatSettings, plan: Plan, teacher: Teacher, splits: Splits, run: Run) -> Training:
+    rank, ranks, examples = get_rank(), world_size(), splits.train + splits.built_in
+    batches = make_batches(examples, settings.batch_tokens, settings.seed, rank, ranks)
     validation = make_batches(splits.validation, settings.batch_tokens, rank=rank, ranks=ranks)
-    rows = len(splits.train) / len(batches)
+    rows = len(examples) / len(batches)
     if rows < ranks:
         logger.warning(f"A step has about {rows:.0f} rows for {ranks} ranks, so some idle. Raise --batch-tokens.")
-    training = Training(settings, plan, teacher, student, batches, validation, run)
-    for stage in (train_head, train_blocks, train_end_to_end):
-        free_memory()
-        stage(training)
+    return Training(settings, plan, teacher, batches, validation, run)
+
+
+def _write_start(job: Job[QatSettings], plan: Plan, teacher: Teacher, stock: Stock) -> Path:
+    """The file that training starts from: it has the output's layout, and plainly rounded values."""
+    path = stock.cache / "start.gguf"
+    if plan.student and plan.keeps_layout:
+        return plan.student.path
+    if plan.student:
+        write_start(plan, Student(plan.student, job.source.config, plan.layout, job.compute), path)
+    elif plan.ternary:
+        write_start(plan, teacher, path)
+    else:
+        stock.write_start(plan, job.settings.format, path)
+    return path
+
+
+def _verify(
+    report: Report, job: Job[QatSettings], run: Run, plan: Plan, stock: Stock, start: Gguf, result: Gguf, splits: Splits
+) -> None:
+    settings, teacher, python = job.settings, stock.teacher.exact(), stock.llama_cpp()
+    files = {"before": start, "after": result}
+    if plan.student and not plan.refines_only:
+        files["student"] = plan.student
+    is_stock_format = not plan.ternary and not plan.budget
+    rivals = {} if is_stock_format or isinstance(python, str) else stock.neighbours(total_bytes(plan.specs))
+    free_memory()
+    scores = verify.score_files(report, job, plan, teacher, files | rivals, splits, run.cache)
+    if is_stock_format:
+        verify.compare_with_stock(report, plan, {str(settings.format): (start, scores["before"])})
+    elif rivals:
+        verify.compare_with_stock(report, plan, {name: (file, scores[name]) for name, file in rivals.items()})
+    free_memory()
+    student = verify.open_in_fp32(job, plan, result)
+    report.checks += verify.check_result(student, plan, scores, settings.max_kl)
+    verify_runtime.check_runtime(report, python, student, teacher, job.source, splits.held_out, run.cache)
+    del student
+    if not plan.ternary:
+        verify.add_types(report, plan)
+    verify.add_curves_and_notes(report, run, plan, scores, settings.training_tokens())
+    if report.passed:
+        if settings.samples:  # a broken network may not be able to generate
+            report.tables.append(verify.sample_answers(job, plan, stock.teacher, result, splits.held_out, run.cache))
+        report.notes.append(runtime.commands(run.final_folder, result, None if plan.ternary else job.source.name))
 
 
 def convert(given: QatSettings) -> int:
@@ -141,5 +202,5 @@ def convert(given: QatSettings) -> int:
         write_converted(student, kind, candidate)
         result = container.read(candidate)
         report.checks.append(verify.check_untouched(result, student, trained=()))
-        report.checks.append(runtime.check_loads(wait_for_llama_cpp(), result, run.cache))
+        report.checks.append(verify_runtime.check_loads(wait_for_llama_cpp(), result, run.cache))
         return run.finish(report, {OUTPUT: candidate})

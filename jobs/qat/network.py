@@ -1,113 +1,142 @@
-"""A model run one block at a time: transformers' own modules, called on weights that are fetched as needed."""
+"""A model run one block at a time: transformers' own modules, called on weights that are fetched as needed.
+
+Nothing here knows an architecture. What a block takes beside its input, and what the model does before and after its
+blocks, come from its own forward pass with the blocks replaced.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
 
 from jobs.qat.gguf.codecs import row_chunks
-from jobs.qat.gguf.layout import FINAL_NORM, Slot, find_slots
+from jobs.qat.gguf.layout import Slot, join_rows
 from jobs.qat.gguf.rotation import EMBEDDING, HEAD
+from jobs.qat.skeleton import build_skeleton, head_name, layers_name
 from shared.model.devices import Compute, return_freed_memory
 
-# Each block is two residual halves: a token mixer (attention or a recurrence), then an MLP. These norms open them.
-MIXER_NORM, MLP_NORM = "input_layernorm", "post_attention_layernorm"
 _RELEASE_EVERY = 4  # layers; released pages are slow to get back
 
 Weights = dict[str, Tensor]
 # Tensors in training by GGUF name, each as a function that builds it in the file's layout.
 Overrides = Mapping[str, Callable[[], Tensor]]
+Linear = Callable[[Tensor], Tensor]
+# Takes the place of a linear call. It gets the parameter's name, the expert's number (or 0), the input and the call.
+Hook = Callable[[str, int, Tensor, Linear], Tensor]
 
 
-def build_skeleton(config: Any, device: torch.device) -> Any:
-    """The transformers model without weights."""
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", dtype=torch.float32)
-    skeleton.model.rotary_emb = type(skeleton.model.rotary_emb)(config).to(device)
-    return skeleton.eval().requires_grad_(False)
-
-
-class _ReachedError(Exception):
+class ReachedError(Exception):
     """Ends a forward pass early."""
 
 
-@contextmanager
-def _stopping_at(module: torch.nn.Module) -> Iterator[list[Tensor]]:
-    received: list[Tensor] = []
+class _Hooked(TorchFunctionMode):
+    """Hooks linear calls by their weights and not by their modules, because an expert has no module."""
 
-    def stop(_: torch.nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        received.append(arguments[0])
-        raise _ReachedError
+    def __init__(self, weights: Weights, hook: Hook) -> None:
+        super().__init__()
+        self.hook = hook
+        self.owners = {
+            matrix.data_ptr(): (name, expert)
+            for name, weight in weights.items()
+            for expert, matrix in enumerate(weight if weight.ndim == 3 else [weight])
+        }
 
-    with module.register_forward_pre_hook(stop), suppress(_ReachedError):
-        yield received
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        owner = self.owners.get(args[1].data_ptr()) if func is torch.nn.functional.linear else None
+        if owner:
+            return self.hook(*owner, args[0], lambda x: func(x, *args[1:], **kwargs or {}))
+        return func(*args, **kwargs or {})
 
 
 class Network(ABC):
-    def __init__(self, config: Any, compute: Compute) -> None:
+    def __init__(self, config: Any, slots: Iterable[Slot], compute: Compute) -> None:
         self.config, self.compute = config, compute
         self.skeleton = build_skeleton(config, compute.device)
-        self.slots = find_slots(self.skeleton, compute.device)
-        self.depth: int = config.num_hidden_layers
+        self.layers = self.skeleton.get_submodule(layers_name(self.skeleton))
+        self.slots = {slot.name: slot.to(compute.device) for slot in slots}
+        self.depth = len(self.layers)
+        self._head_name = head_name(self.skeleton)
+        self._arguments: tuple[int, list[Any]] = 0, []  # the last length, and each layer's arguments for it
 
     @abstractmethod
-    def weight(self, slot: Slot) -> Tensor:
-        """One parameter in transformers' layout, in fp32 on the device."""
+    def rows(self, slot: Slot, index: slice | Tensor = slice(None)) -> Tensor:
+        """Rows [rows, width] in the file's order, with transformers' columns and values, in fp32 on the device."""
 
-    @abstractmethod
-    def table_rows(self, slot: Slot, index: slice | Tensor) -> Tensor:
-        """Some rows of the embedding or the head, likewise."""
-
-    def layer_slots(self, layer: int, *roles: str) -> list[Slot]:
+    def layer_slots(self, layer: int | None, *roles: str) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.layer == layer and (not roles or slot.role in roles)]
 
-    def _resolve(self, slot: Slot, overrides: Overrides | None) -> Tensor:
-        weight = slot.from_file(overrides[slot.name]()) if overrides and slot.name in overrides else self.weight(slot)
-        return weight.to(self.compute.dtype) if slot.role == "matrix" else weight
+    def _parameters(self, slots: list[Slot], overrides: Overrides | None) -> Weights:
+        weights = {}
+        for parameter in dict.fromkeys(slot.parameter for slot in slots):
+            own = [slot for slot in slots if slot.parameter == parameter]
+            trained = overrides or {}
+            parts = [slot.from_file(trained[slot.name]()) if slot.name in trained else self.rows(slot) for slot in own]
+            weight = join_rows(own, parts)
+            weights[parameter] = weight.to(self.compute.dtype) if own[0].role == "matrix" else weight
+        return weights
 
     def block(self, layer: int, overrides: Overrides | None = None) -> Weights:
-        return {slot.parameter: self._resolve(slot, overrides) for slot in self.layer_slots(layer)}
+        return self._parameters(self.layer_slots(layer), overrides)
+
+    def outer_weights(self, overrides: Overrides | None = None) -> Weights:
+        """The parameters outside the blocks, but for the embedding and the head."""
+        return self._parameters(self.layer_slots(None, "norm", "other"), overrides)
 
     def release_blocks(self, layer: int) -> None:
         """For a loop that keeps something of each layer. That splits the heap, which then holds every freed block."""
         if self.compute.device.type == "cpu" and layer % _RELEASE_EVERY == 0:
             return_freed_memory()
 
+    @contextmanager
+    def _layers_replaced(self, forward: Callable[..., Tensor]) -> Iterator[None]:
+        for number, layer in enumerate(self.layers):
+            layer.forward = partial(forward, number)
+        try:
+            yield
+        finally:
+            for layer in self.layers:
+                del layer.forward
+
+    def _layer_inputs(self, embedded: Tensor) -> list[Any]:
+        """The hidden states, and the other arguments and keywords, that the model gives to each layer."""
+        calls = []
+
+        def record(number: int, hidden: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+            calls.append((hidden, arguments, keywords))
+            if number == self.depth - 1:
+                raise ReachedError
+            return hidden
+
+        with self._layers_replaced(record), suppress(ReachedError):
+            inputs = {"inputs_embeds": embedded, "use_cache": False}
+            functional_call(self.skeleton, self.outer_weights(), (), inputs, tie_weights=False)
+        return calls
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """The embedding module's output. Only the rows in use are ever decoded."""
+        rows = self.rows(self.slots[EMBEDDING], ids.flatten())
+        positions = torch.arange(len(rows), device=rows.device).view(ids.shape)
+        return functional_call(self.skeleton.get_input_embeddings(), {"weight": rows}, (positions,))
+
     def embed(self, ids: Tensor) -> Tensor:
-        return self.table_rows(self.slots[EMBEDDING], ids.flatten()).view(*ids.shape, -1)
+        """The input of the first layer."""
+        return self._layer_inputs(self.look_up(ids))[0][0]
 
-    def run_block(self, layer: int, weights: Weights, hidden: Tensor) -> Tensor:
+    def run_block(self, layer: int, weights: Weights, hidden: Tensor, hook: Hook | None = None) -> Tensor:
         """Rows are padded on the right, which causal and recurrent layers alike ignore without a mask."""
-        positions = torch.arange(hidden.shape[1], device=hidden.device)[None]
-        keywords = {"position_embeddings": self.skeleton.model.rotary_emb(hidden, positions)}
-        with self.compute.autocast():
-            output: Tensor = functional_call(self.skeleton.model.layers[layer], weights, (hidden,), keywords)
-        return output
-
-    def input_of(self, layer: int, weights: Weights, hidden: Tensor, module: str) -> Tensor:
-        """What a module of the block receives. The block is run no further."""
-        with _stopping_at(self.skeleton.model.layers[layer].get_submodule(module)) as received:
-            self.run_block(layer, weights, hidden)
-        return received[0]
-
-    def run_module(self, layer: int, weights: Weights, module: str, x: Tensor) -> Tensor:
-        own = {name.removeprefix(f"{module}."): weights[name] for name in weights if name.startswith(f"{module}.")}
-        with self.compute.autocast():
-            output: Tensor = functional_call(self.skeleton.model.layers[layer].get_submodule(module), own, (x,))
-        return output
-
-    def mlp_inner(self, layer: int, weights: Weights, normed: Tensor) -> Tensor:
-        """The input of the MLP's last matrix."""
-        with _stopping_at(self.skeleton.model.layers[layer].mlp.down_proj) as received:
-            self.run_module(layer, weights, "mlp", normed)
-        return received[0]
+        if self._arguments[0] != hidden.shape[1]:
+            self._arguments = hidden.shape[1], [call[1:] for call in self._layer_inputs(hidden[:1].detach())]
+        arguments, keywords = self._arguments[1][layer]
+        matrices = {slot.parameter: weights[slot.parameter] for slot in self.layer_slots(layer, "matrix")}
+        with self.compute.autocast(), _Hooked(matrices, hook) if hook else nullcontext():
+            return functional_call(self.layers[layer], weights, (hidden, *arguments), keywords, tie_weights=False)
 
     def run_from(
         self,
@@ -137,16 +166,20 @@ class Network(ABC):
                 outputs[layer] = hidden
         return outputs
 
-    def normed(self, hidden: Tensor, overrides: Overrides | None = None) -> Tensor:
-        gain = self._resolve(self.slots[FINAL_NORM], overrides)
-        output: Tensor = functional_call(self.skeleton.model.norm, {"weight": gain}, (hidden.float(),))
-        return output
+    def final_states(self, ids: Tensor) -> Tensor:
+        """The last layer's output [tokens, width] for one row of `ids` [tokens]."""
+        return self.run_from(0, self.embed(ids[None]), {self.depth - 1})[self.depth - 1][0]
 
-    def table(self, slot: Slot) -> Tensor:
-        table = torch.empty(slot.shape, dtype=self.compute.dtype, device=self.compute.device)
-        for rows in row_chunks(slot.shape):
-            table[rows] = self.table_rows(slot, rows)
-        return table
+    def logits(self, hidden: Tensor, overrides: Overrides | None = None, hook: Hook | None = None) -> Tensor:
+        """Apply the final norm, the head, and any scale or cap to the last layer's output [tokens, width]."""
+        head, hidden = {self._head_name: self.head}, hidden[None].float()
+        weights, inputs = self.outer_weights(overrides) | head, {"inputs_embeds": hidden.detach(), "use_cache": False}
+        with (
+            self._layers_replaced(lambda *_, **__: hidden),
+            self.compute.autocast(),
+            _Hooked(head, hook) if hook else nullcontext(),
+        ):
+            return functional_call(self.skeleton, weights, (), inputs, tie_weights=False).logits[0].float()
 
     @property
     def head_slot(self) -> Slot:
@@ -154,7 +187,10 @@ class Network(ABC):
 
     @cached_property
     def head(self) -> Tensor:
-        return self.table(self.head_slot)
+        head = torch.empty(self.head_slot.shape, dtype=self.compute.dtype, device=self.compute.device)
+        for rows in row_chunks(self.head_slot.shape):
+            head[rows] = self.rows(self.head_slot, rows)
+        return head
 
     def release_head(self) -> None:
         self.__dict__.pop("head", None)

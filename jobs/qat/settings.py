@@ -1,14 +1,21 @@
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
-from shared.config.settings import AnyCase, Sources
+from shared.config.settings import AnyCase, Sources, flag
 from shared.errors import InputError
 from shared.training.settings import DistributedSettings
 
-OUTPUT = "model.gguf"
+OUTPUT, MODELFILE = "model.gguf", "Modelfile"
+TernaryFormat = Literal["q2_0", "pq2_0", "tq2_0"]
+StockFormat = Literal[
+    "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "q2_k_s", "q2_k", "iq3_xxs", "iq3_xs", "iq3_s", "iq3_m",
+    "q3_k_s", "q3_k_m", "q3_k_l", "iq4_xs", "iq4_nl", "q4_0", "q4_1", "q4_k_s", "q4_k_m", "q5_0", "q5_1", "q5_k_s",
+    "q5_k_m", "q6_k", "q8_0", "f16", "bf16", "f32",
+]  # fmt: skip
+STOCK_FORMATS: tuple[str, ...] = get_args(StockFormat)
 MAX_KL = 1.0
 _VERIFY_SETTINGS = ("samples", "sample_tokens", "max_kl", "llama_cpp")
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
@@ -34,13 +41,23 @@ def _normalise_layers(value: Any) -> str:
     return text if text == "all" else ",".join(map(str, _numbers(text)))
 
 
+def _normalise_format(value: Any) -> Any:
+    """llama-quantize takes Q4_K for Q4_K_M."""
+    return re.sub(r"^(q[345]_k)$", r"\1_m", value.strip().lower()) if isinstance(value, str) else value
+
+
+def _with_unit(value: Any) -> Any:
+    """Read 5G as 5GB."""
+    return re.sub(r"(?i)([kmgt]i?)$", r"\1B", value.strip()) if isinstance(value, str) else value
+
+
 def spaced_layers(depth: int, count: int) -> list[int]:
     """Evenly spaced layers that end with the last: 7, 15, ... 63 for 8 of 64."""
     return sorted({math.ceil(depth * step / count) - 1 for step in range(1, count + 1)})
 
 
 class QatSettings(DistributedSettings):
-    """Distil a model into a ternary GGUF file, or refine layers of one."""
+    """Quantise a model into a GGUF file of a given size, down to ternary, or refine layers of a ternary one."""
 
     FREE_TO_CHANGE = (*DistributedSettings.FREE_TO_CHANGE, "recompute", *_VERIFY_SETTINGS)
     SMOKE = {
@@ -56,21 +73,28 @@ class QatSettings(DistributedSettings):
         "sample_tokens": 8,
     }
 
+    size: Annotated[ByteSize | None, BeforeValidator(_with_unit)] = None
+    """The most that the file may take, such as 5GB, 4.5GiB or 90MB. qat chooses each tensor's type."""
+    bits: float | None = Field(None, gt=0, le=32)
+    """The same in bits a weight, over the whole file."""
+    format: Annotated[Literal[TernaryFormat, StockFormat] | None, BeforeValidator(_normalise_format)] = None
+    """One of llama-quantize's names, such as q4_k_m, for its types with better values. Or a ternary type: q2_0, pq2_0
+    or tq2_0. Default: the student's, else q2_0."""
     layers: Annotated[str, BeforeValidator(_normalise_layers)] = "7,8"
-    """The layers to train, counted from 0: 7,8 or 0-3,9 or all."""
+    """The layers to train, counted from 0: 7,8 or 0-3,9 or all; all, where the file is not ternary."""
     student: str | None = Field(None, min_length=1)
     """A GGUF file of the same model to refine. Default: make a new file from --model."""
     convert: bool = False
     """Only rewrite --student in --format, value for value. Needs no teacher and no data."""
-    format: Annotated[Literal["q2_0", "pq2_0", "tq2_0"] | None, AnyCase] = None
-    """The ternary type: q2_0, pq2_0 or tq2_0. Default: the student's, else q2_0."""
     rest: Annotated[Literal["q8_0", "q4_0", "f16", "bf16", "f32"], AnyCase] = "q8_0"
-    """The type of the matrices that do not become ternary, in a new file."""
+    """The type of the matrices that do not become ternary, in a new ternary file."""
     rotate: bool | None = None
     """Rotate what becomes ternary: a lower KL, but older llama.cpp emits garbage. Default: only a rotated student."""
     ternary_embeddings: bool = False
     """Make the embedding and the head ternary too."""
 
+    built_in_share: float = Field(0.25, ge=0, lt=1)
+    """The share of the training tokens that the teacher writes from built-in prompts of many domains, beside --data."""
     max_length: int = Field(1024, ge=2, le=2**20)
     """Rows are cut to this many tokens."""
     max_new_tokens: int = Field(96, ge=1, le=2**20)
@@ -114,7 +138,7 @@ class QatSettings(DistributedSettings):
     other_data: Sources = None
     """Data from another domain, whose KL is reported too. Default: built-in prose."""
     other_rows: int = Field(4, ge=0)
-    """Rows of it to use; 0 leaves it out."""
+    """Rows to use of it, and of each built-in domain; 0 leaves them out."""
     samples: int = Field(3, ge=0, le=64)
     """Held-out prompts whose answers the report shows beside the teacher's."""
     sample_tokens: int = Field(48, ge=1, le=4096)
@@ -126,12 +150,26 @@ class QatSettings(DistributedSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _longer_for_a_student(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Raise two defaults: a trained student has little left to gain, which takes more rows to find and confirm."""
+    def _defaults_by_mode(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A trained student has little left to gain, which takes more rows to find. Finer grids need no training."""
+        if given.get("size") or given.get("bits") or _normalise_format(given.get("format")) in STOCK_FORMATS:
+            return {"layers": "all", "block_epochs": 0, "steps": 0, "alpha": 0} | given
         return {"steps": 100, "validation_rows": 24} | given if given.get("student") else given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        targets = [flag(name) for name in ("size", "bits", "format") if getattr(self, name) is not None]
+        if len(targets) > 1:
+            raise ValueError(f"{' and '.join(targets)} each decide the file's size. Give one of them.")
+        if self.size == 0:
+            raise ValueError("--size is 0. Give one such as 5GB.")
+        for name in () if self.is_ternary else ("student", "convert", "rotate", "ternary_embeddings", "rest"):
+            if getattr(self, name) not in (None, False, "q8_0"):
+                raise ValueError(
+                    f"{flag(name)} is for ternary files, and {targets[0]} asks for another. Leave one out."
+                )
+        if not self.is_ternary and not self.llama_cpp:
+            raise ValueError(f"{targets[0]} needs llama.cpp, whose ggml fits the scales. Leave out --no-llama-cpp.")
         if self.convert and not self.student:
             raise ValueError("--convert needs the file to convert. Name it with --student.")
         if self.convert and self.ranks > 1:
@@ -139,6 +177,16 @@ class QatSettings(DistributedSettings):
         if self.student and self.rest != "q8_0":
             raise ValueError("--rest is for new files, and a student's other tensors stay as they are. Leave it out.")
         return self
+
+    @property
+    def is_ternary(self) -> bool:
+        return self.size is None and self.bits is None and self.format not in STOCK_FORMATS
+
+    def sized_for(self, on_gpu: bool) -> dict[str, int]:
+        """The defaults that depend on the device, for a file that is not ternary."""
+        if on_gpu:
+            return {"block_tokens": 131072, "sensitivity_tokens": 32768, "batch_tokens": 4096, "max_new_tokens": 768}
+        return {"block_tokens": 12288, "sensitivity_tokens": 12288}
 
     def layer_numbers(self, depth: int) -> list[int]:
         numbers = list(range(depth)) if self.layers == "all" else _numbers(self.layers)

@@ -1,94 +1,57 @@
-"""Scoring GGUF files against the teacher in fp32, checking the written one, and filling the report."""
+"""Checking the written file, and filling the report."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
 
-from jobs.qat.batches import Batch, States, make_batches
-from jobs.qat.data import Splits
+from jobs.qat.batches import make_batches
+from jobs.qat.data import Splits, read_domains
 from jobs.qat.generation import decoding
-from jobs.qat.gguf import codecs, container, merged, rotation
+from jobs.qat.gguf import codecs, merged, rotation
 from jobs.qat.gguf.container import Gguf, Packed, Spec
 from jobs.qat.models import Student, Teacher
-from jobs.qat.network import Network
-from jobs.qat.plan import Plan
+from jobs.qat.plan import Plan, has_code_3
 from jobs.qat.runtime import compatibility
-from jobs.qat.settings import MAX_KL, QatSettings, spaced_layers
+from jobs.qat.scores import Scores, evaluate
+from jobs.qat.settings import MAX_KL, QatSettings
+from jobs.qat.stock import interpolate, total_bytes
 from jobs.qat.training.best import noise_margin
 from shared.data.encoder import decode
 from shared.data.examples import Example
 from shared.job import Job
-from shared.logs import logger, track
-from shared.model.losses import kl_and_agreement, relative_distance
+from shared.logs import logger
 from shared.run.plots import Plot
-from shared.run.report import Check, Report, Table
+from shared.run.report import Check, Report, Table, human_bytes
 from shared.run.run import Run
 
-_KL_HEADLINE = ("kl_student", "kl_before", "kl_after", "kl_other_after")
-_HEADLINE = (*_KL_HEADLINE, "distance_after", "agreement_after", "codes_changed_share", "bits_per_weight")
+_KL_HEADLINE = ("kl_student", "kl_before", "kl_after", "kl_stock", "kl_llama_cpp", "kl_p99_after", "kl_other_after")
+_HEADLINE = (*_KL_HEADLINE, "agreement_after", "codes_changed_share", "bits_per_weight", "file_bytes")
 _LARGEST_VALUE = 10_000  # fp16 kernels overflow not far above
+_MOST_BITS_TO_BEAT = 8  # from there on, both KLs are mostly the rounding of the computation
 
 
-@dataclass(frozen=True)
-class Scores:
-    """A student against the teacher, as means over answer tokens."""
-
-    kl: float
-    agreement: float  # of the top tokens
-    distances: list[float]  # the relative hidden-state distance after each layer
-
-    def metrics(self, distance_layers: int, alpha: float) -> dict[str, float]:
-        taps = spaced_layers(len(self.distances), distance_layers)
-        distance = sum(self.distances[layer] for layer in taps) / len(taps)
-        objective = self.kl + alpha * distance
-        return {"kl": self.kl, "distance": distance, "agreement": self.agreement, "objective": objective}
-
-
-@torch.no_grad()
-def evaluate(
-    teacher: Network, students: Mapping[str, Network], batches: list[Batch], scratch: Path, label: str
-) -> dict[str, Scores]:
-    """Score all students in one pass over the teacher's layers."""
-    tokens = sum(batch.answer_tokens for batch in batches)
-    targets = States(teacher, batches, scratch)
-    states = {name: States(student, batches, scratch) for name, student in students.items()}
-    totals = {name: torch.zeros(teacher.depth, device=teacher.compute.device) for name in students}
-    for layer in track(range(teacher.depth), label):
-        targets.advance_to(layer + 1)
-        for name in students:
-            states[name].advance_to(layer + 1)
-            for batch in batches:
-                totals[name][layer] += batch.at_scored(relative_distance(states[name][batch], targets[batch])).sum()
-    scores = {}
-    for name, student in students.items():
-        sums = torch.zeros(2, device=teacher.compute.device)
-        for batch in batches:
-            hidden = student.normed(batch.at_scored(states[name][batch]))
-            teacher_hidden = teacher.normed(batch.at_scored(targets[batch]))
-            token_kl, agrees = kl_and_agreement(hidden, student.head, teacher_hidden, teacher.head)
-            sums += torch.stack([token_kl.sum(), agrees.sum()])
-        student.release_head()
-        kl, agreement = (total / tokens for total in sums.tolist())
-        scores[name] = Scores(kl, agreement, (totals[name] / tokens).tolist())
-    return scores
-
-
-def _open_in_fp32(job: Job[QatSettings], path: Path) -> Student:
-    return Student(container.read(path), job.source.config, job.compute.exact())
+def open_in_fp32(job: Job[QatSettings], plan: Plan, file: Gguf) -> Student:
+    return Student(file, job.source.config, plan.layout, job.compute.exact())
 
 
 def choose_student(
-    report: Report, job: Job[QatSettings], start: Path, trained: Student, validation: list[Example], scratch: Path
+    report: Report,
+    job: Job[QatSettings],
+    plan: Plan,
+    teacher: Teacher,
+    trained: Student,
+    rows: list[Example],
+    scratch: Path,
 ) -> Student:
     """Return the refined student if it gains on the validation rows by more than their noise, else the given one."""
     trained.release_head()
-    students = {"given": _open_in_fp32(job, start), "refined": _open_in_fp32(job, start)}
+    students = {name: open_in_fp32(job, plan, trained.file) for name in ("given", "refined")}
     students["refined"].update({name: packed.data for name, packed in trained.tensors.items()})
-    batches = make_batches(validation, job.settings.batch_tokens)
-    scores = evaluate(Teacher(job.source, job.compute.exact()), students, batches, scratch, "Validating")
+    batches = make_batches(rows, job.settings.batch_tokens)
+    scores = evaluate(teacher, students, {"": batches}, scratch, "Validating")[""]
     given, refined = (each.metrics(job.settings.distance_layers, job.settings.alpha) for each in scores.values())
     if refined["kl"] < (1 - noise_margin(batches)) * given["kl"] and refined["objective"] <= given["objective"]:
         return trained
@@ -97,28 +60,62 @@ def choose_student(
 
 
 def score_files(
-    report: Report, job: Job[QatSettings], plan: Plan, start: Path, candidate: Path, splits: Splits, scratch: Path
+    report: Report,
+    job: Job[QatSettings],
+    plan: Plan,
+    teacher: Teacher,
+    files: dict[str, Gguf],
+    splits: Splits,
+    scratch: Path,
 ) -> dict[str, Scores]:
-    """Report and return the held-out scores `before` and `after` training, and the `student`'s if it is neither."""
-    settings, teacher = job.settings, Teacher(job.source, job.compute.exact())
-    students = {"before": _open_in_fp32(job, start), "after": _open_in_fp32(job, candidate)}
-    if plan.student and not plan.refines_only:
-        students["student"] = _open_in_fp32(job, plan.student.path)
-    scores = evaluate(teacher, students, make_batches(splits.held_out, settings.batch_tokens), scratch, "Evaluating")
-    for name, each in scores.items():
-        metrics = each.metrics(settings.distance_layers, settings.alpha)
+    """Return the held-out scores of all files, and report those `before` and `after` training and the `student`'s."""
+    settings = job.settings
+    students = {name: open_in_fp32(job, plan, file) for name, file in files.items()}
+    held_out = {"": make_batches(splits.held_out, settings.batch_tokens)}
+    scores = evaluate(teacher, students, held_out, scratch, "Evaluating")[""]
+    own = {name: students[name] for name in ("before", "after", "student") if name in students}
+    for name in own:
+        metrics = scores[name].metrics(settings.distance_layers, settings.alpha)
         report.metrics |= {f"{key}_{name}": value for key, value in metrics.items()}
     if splits.other:
-        batches = make_batches(splits.other, settings.batch_tokens)
-        others = evaluate(teacher, students, batches, scratch, "Evaluating the other domain")
+        other = {"": make_batches(splits.other, settings.batch_tokens)}
+        others = evaluate(teacher, own, other, scratch, "Evaluating the other domain")[""]
         report.metrics |= {f"kl_other_{name}": each.kl for name, each in others.items()}
+    domains = {name: make_batches(rows, settings.batch_tokens) for name, rows in read_domains(job).items()}
+    if domains:
+        by_domain = evaluate(teacher, {"after": own["after"]}, domains, scratch, "Evaluating each domain")
+        figures = {name: each["after"].figures() for name, each in by_domain.items()}
+        report.metrics["domains"] = figures
+        columns = ["domain", "KL", "99th percentile", "top token agrees"]
+        report.tables.append(Table("KL by domain", columns, [[name, *each.values()] for name, each in figures.items()]))
+        report.notes.append(report.tables[-1].as_text())
     report.metrics["held_out_tokens"] = sum(example.trained_tokens for example in splits.held_out)
-    report.metrics |= size_metrics([packed.spec for packed in students["after"].file.tensors.values()])
+    report.metrics |= size_metrics(files["after"].specs.values()) | {"file_bytes": files["after"].path.stat().st_size}
     report.headline = _HEADLINE
     distances = {name: [(float(at), y) for at, y in enumerate(each.distances)] for name, each in scores.items()}
     report.plots.append(Plot("Held-out distance from the teacher's states", "layer", "relative", distances))
-    _count_changed_codes(report, students["before"], students["after"], plan.layers)
+    _count_changed_codes(report, own["before"], own["after"], plan)
     return scores
+
+
+def compare_with_stock(report: Report, plan: Plan, stock: dict[str, tuple[Gguf, Scores]]) -> None:
+    """Report llama-quantize's KL at the result's size, and check an ordinary file against it. Reads `file_bytes`."""
+    size, kl = report.metrics["file_bytes"], report.metrics["kl_after"]
+    header = size - total_bytes(plan.specs)
+    points = {name.upper(): (header + total_bytes(file.specs), scores.kl) for name, (file, scores) in stock.items()}
+    report.metrics["kl_stock"] = kl_stock = interpolate(list(points.values()), size)
+    report.metrics["stock"] = {name: {"file_bytes": point[0], "kl": point[1]} for name, point in points.items()}
+    listed = " and ".join(f"{name} has {point[1]:.3g} at {human_bytes(point[0])}" for name, point in points.items())
+    report.notes.append(f"This file has a KL of {kl:.3g} at {human_bytes(size)}. From llama-quantize, {listed}.")
+    series = {"llama-quantize": list(points.values()), "this file": [(size, kl)]}
+    in_megabytes = {name: [(x / 1e6, y) for x, y in each] for name, each in series.items()}
+    report.plots.append(Plot("Held-out KL beside llama-quantize with an importance matrix", "MB", "KL", in_megabytes))
+    if plan.ternary or report.metrics["bits_per_weight"] >= _MOST_BITS_TO_BEAT:
+        return
+    if kl > kl_stock and size < min(points.values())[0]:
+        report.checks.append(Check("beats_stock", "skipped", "llama-quantize writes no file this small"))
+    else:
+        report.checks.append(Check.at_most("beats_stock", kl, kl_stock, "held-out KL, against llama-quantize's"))
 
 
 def size_metrics(specs: Collection[Spec]) -> dict[str, float]:
@@ -130,21 +127,41 @@ def size_metrics(specs: Collection[Spec]) -> dict[str, float]:
 
 def _row_chunks(*tensors: Packed) -> Iterator[list[Packed]]:
     """The same rows of each tensor, few enough at a time to decode."""
-    for rows in codecs.row_chunks((len(tensors[0].data), tensors[0].shape[-1])):
+    for rows in codecs.row_chunks(tensors[0].shape):
         yield [packed.rows(rows) for packed in tensors]
 
 
-def _count_changed_codes(report: Report, start: Student, result: Student, layers: list[int]) -> None:
-    changed, weights = dict.fromkeys(layers, 0), dict.fromkeys(layers, 0)
-    for layer in layers:
-        for slot in result.layer_slots(layer, "matrix"):
-            weights[layer] += math.prod(slot.shape)
-            for old, new in _row_chunks(start.tensors[slot.name], result.tensors[slot.name]):
-                changed[layer] += int((codecs.unpack(old).codes != codecs.unpack(new).codes).sum())
-    report.metrics["codes_changed"] = sum(changed.values())
-    report.metrics["codes_changed_share"] = sum(changed.values()) / sum(weights.values())
-    points = [(float(layer), 100 * changed[layer] / weights[layer]) for layer in layers]
+def _count_changed_codes(report: Report, start: Student, result: Student, plan: Plan) -> None:
+    changed, weights = Counter[int](), Counter[int]()
+    for name, slot in result.slots.items():
+        if slot.role == "matrix" and slot.layer is not None and name in plan.trained:
+            weights[slot.layer] += math.prod(slot.shape)
+            for old, new in _row_chunks(start.tensors[name], result.tensors[name]):
+                changed[slot.layer] += int((codecs.unpack(old).codes != codecs.unpack(new).codes).sum())
+    report.metrics["codes_changed"] = changed.total()
+    report.metrics["codes_changed_share"] = changed.total() / max(1, weights.total())
+    points = [(float(layer), 100 * changed[layer] / count) for layer, count in weights.items()]
     report.plots.append(Plot("Codes changed from the starting file", "layer", "%", {"codes": points}))
+
+
+def add_types(report: Report, plan: Plan) -> None:
+    """Show the type of each matrix and table."""
+    slots = [slot for slot in plan.layout.slots.values() if slot.role in ("matrix", "table")]
+    kinds = {slot.name: plan.specs[slot.name].type for slot in slots}
+    series: dict[str, list[tuple[float, float]]] = {}
+    for slot in slots:
+        label, bits = slot.name.split(".")[-2], 8 * kinds[slot.name].block_bytes / kinds[slot.name].group
+        at = (
+            slot.layer
+            if slot.layer is not None
+            else -1
+            if slot.name == rotation.EMBEDDING
+            else max(plan.layers, default=0) + 1
+        )
+        series.setdefault(label, []).append((at, bits))
+    report.plots.append(Plot("The type of each tensor", "layer", "bits a weight", series))
+    report.metrics["types"] = dict(Counter(kind.name for kind in kinds.values()).most_common())
+    report.tables.append(Table("Types", ["tensor", "type"], [[name, kind.name] for name, kind in kinds.items()]))
 
 
 def _none_of(name: str, faulty: list[str], detail: str) -> Check:
@@ -168,17 +185,17 @@ def check_result(result: Student, plan: Plan, scores: dict[str, Scores], max_kl:
     ]
     if "student" in scores and plan.was_ternary:
         checks.append(Check.at_most("kl_student", kl, scores["student"].kl, "held-out KL, against the student's"))
+    if plan.budget:
+        checks.append(Check.at_most("size", result.file.path.stat().st_size, plan.budget, "bytes of the file"))
     if plan.student:
         checks.append(check_untouched(result.file, plan.student, plan.trained))
     return checks
 
 
 def _has_valid_values(packed: Packed) -> bool:
-    for [chunk] in _row_chunks(packed):
-        has_code_3 = chunk.type.ternary and codecs.unpack(chunk).codes.max() > 1
-        if has_code_3 or not codecs.decode(chunk).abs().max() <= _LARGEST_VALUE:
-            return False
-    return True
+    if packed.type.ternary and has_code_3(packed):
+        return False
+    return all(codecs.decode(chunk).abs().max() <= _LARGEST_VALUE for [chunk] in _row_chunks(packed))
 
 
 def check_untouched(result: Gguf, student: Gguf, trained: Collection[str]) -> Check:
@@ -213,20 +230,22 @@ def add_curves_and_notes(report: Report, run: Run, plan: Plan, scores: dict[str,
     if plan.refines_only and scores["after"] == scores["before"]:
         report.notes.append("Training did not beat the student, so its values are kept. More data may help.")
     if scores["after"].kl > MAX_KL:
-        report.notes.append(f"A KL above {MAX_KL:g} means poor text. Train on more tokens, or fewer layers.")
+        report.notes.append(f"A KL above {MAX_KL:g} means poor text. Give it more tokens, or more bytes.")
     report.notes.append(compatibility(plan.specs, plan.metadata))
     tokens = report.metrics["training_tokens"]
-    if tokens < wanted_tokens:
+    if tokens < wanted_tokens and plan.layers:
         report.notes.append(f"The data has {tokens:,} of the {wanted_tokens:,} training tokens asked for.")
 
 
-def sample_answers(job: Job[QatSettings], path: Path, held_out: list[Example], scratch: Path) -> Table:
+def sample_answers(
+    job: Job[QatSettings], plan: Plan, teacher: Teacher, file: Gguf, held_out: list[Example], scratch: Path
+) -> Table:
     logger.info("Writing sample answers")
     settings, source = job.settings, job.source
     prompts = [example.generation_prompt for example in held_out[: settings.samples]]
     limits = [max(1, min(settings.sample_tokens, source.config.max_position_embeddings - len(ids))) for ids in prompts]
     columns = [prompts]
-    for network in (Teacher(source, job.compute), Student(container.read(path), source.config, job.compute)):
+    for network in (teacher, Student(file, source.config, plan.layout, job.compute)):
         with decoding(network, scratch) as decoder:
             columns.append(decoder.generate(prompts, limits, source.stop_ids, temperature=0, seed=0)[0])
         network.release_head()

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from jobs.qat.gguf import codecs, merged
 from jobs.qat.gguf.container import Gguf
-from jobs.qat.gguf.layout import Slot
-from jobs.qat.gguf.metadata import ROPE_FACTORS, hyperparameters
+from jobs.qat.gguf.layout import Layout, Slot
 from jobs.qat.gguf.rotation import EMBEDDING, HEAD
 from jobs.qat.gguf.types import BF16, F16, F32, Q8_0
 from jobs.qat.gguf.vocabulary import TOKENS
-from jobs.qat.models import Student
-from jobs.qat.network import Network
+from jobs.qat.models import Student, Teacher, has_own_yarn
 from jobs.qat.settings import spaced_layers
 from shared.errors import InputError
 from shared.model.loading import ModelSource
@@ -29,12 +28,20 @@ _OUTLIER_SHARE = 0.002
 _LEAST_CORRELATION = 0.1
 
 
-def check_match(student: Gguf, teacher: ModelSource, slots: dict[str, Slot]) -> None:
+def cut_vocabulary(teacher: ModelSource, student: Gguf) -> None:
+    """End the teacher's vocabulary with the student's, if the rows that this lacks are only padding."""
+    rows = student.tensors[EMBEDDING].shape[0] if EMBEDDING in student.tensors else math.inf
+    used = max(teacher.tokenizer.get_vocab().values()) if teacher.tokenizer is not None else 0
+    if max([used, *teacher.stop_ids]) < rows < teacher.config.vocab_size:
+        teacher.config.vocab_size = rows
+
+
+def check_match(student: Gguf, teacher: ModelSource, layout: Layout) -> None:
     """Refuse a student whose hyperparameters, shapes or tokens differ. It reads no weights."""
-    _refuse(student, teacher.name, _header_differences(student, teacher, slots))
+    _refuse(student, teacher.name, _header_differences(student, teacher, layout))
 
 
-def check_same_weights(student: Student, teacher: Network, teacher_name: str) -> None:
+def check_same_weights(student: Student, teacher: Teacher, teacher_name: str) -> None:
     _refuse(student.file, teacher_name, _weight_differences(student, teacher))
 
 
@@ -47,10 +54,10 @@ def _refuse(student: Gguf, teacher_name: str, differences: Iterator[str]) -> Non
         )
 
 
-def sample_weights(teacher: Network) -> list[float]:
+def sample_weights(teacher: Teacher) -> list[float]:
     """The first few weights of each matrix. In a file that is all ternary, only these tell fine-tunes apart."""
     slots = (slot for slot in teacher.slots.values() if slot.role == "matrix")
-    return torch.cat([teacher.table_rows(slot, slice(1))[0, :_SAMPLED_WEIGHTS] for slot in slots]).tolist()
+    return torch.cat([teacher.parameter_rows(slot)[0, :_SAMPLED_WEIGHTS].float() for slot in slots]).tolist()
 
 
 def _differ(stored: Tensor, wanted: Tensor, rounding: Tensor | float = 0) -> bool:
@@ -59,7 +66,7 @@ def _differ(stored: Tensor, wanted: Tensor, rounding: Tensor | float = 0) -> boo
     return bool(apart.float().mean() > _OUTLIER_SHARE)
 
 
-def _weight_differences(student: Student, teacher: Network) -> Iterator[str]:
+def _weight_differences(student: Student, teacher: Teacher) -> Iterator[str]:
     """What was never trained must be the teacher's up to rounding, and what was must still resemble it."""
     sample, wanted = student.file.get(TEACHER_SAMPLE), sample_weights(teacher)
     has_sample = isinstance(sample, list) and len(sample) == len(wanted) and all(type(each) is float for each in sample)
@@ -75,22 +82,21 @@ def _weight_differences(student: Student, teacher: Network) -> Iterator[str]:
 
     layers = spaced_layers(student.depth, _CORRELATED_LAYERS)
     matrices = (student.layer_slots(layer, "matrix")[-1] for layer in layers)
-    pairs = (torch.stack([student.weight(slot), teacher.weight(teacher.slots[slot.name])]) for slot in matrices)
+    pairs = (torch.stack([student.rows(slot), teacher.rows(teacher.slots[slot.name])]) for slot in matrices)
     correlation = max(torch.corrcoef(pair.flatten(1))[0, 1].item() for pair in pairs)
     if not correlation >= _LEAST_CORRELATION:  # or NaN
         yield f"its matrices have a correlation of {correlation:.2f} with the teacher's"
 
 
-def _was_rounded_from_other_weights(student: Student, teacher: Network, slot: Slot) -> bool:
+def _was_rounded_from_other_weights(student: Student, teacher: Teacher, slot: Slot) -> bool:
     """Compare a sample of the tensor's rows. Only types whose rounding error has a tight bound are compared."""
     packed, origin = student.tensors[slot.name], teacher.slots[slot.name]
     if packed.type not in (F32, F16, BF16, Q8_0):
         return False
     if slot.role == "norm":
-        return _differ(student.weight(slot), teacher.weight(origin), _BF16_ROUNDING if slot.plus_one else 0)
-    rows = torch.linspace(0, slot.shape[0] - 1, min(_COMPARED_ROWS, slot.shape[0])).long()
-    teacher_rows = rows if slot.rows is None else slot.rows.cpu()[rows]
-    wanted = slot.inputs_to_file(teacher.table_rows(origin, teacher_rows)).cpu()
+        return _differ(student.rows(slot), teacher.rows(origin), _BF16_ROUNDING if slot.transform else 0)
+    rows = torch.linspace(0, len(packed.data) - 1, min(_COMPARED_ROWS, len(packed.data))).long()
+    wanted = slot.inputs_to_file(teacher.rows(origin, rows)).cpu()
     stored = codecs.decode(packed.rows(rows.to(packed.data.device))).cpu()
     if packed.type != Q8_0:
         return _differ(stored, wanted)
@@ -98,15 +104,16 @@ def _was_rounded_from_other_weights(student: Student, teacher: Network, slot: Sl
     return _differ(stored, wanted, _Q8_0_ROUNDING * stored.abs().amax(1, keepdim=True))
 
 
-def _header_differences(student: Gguf, teacher: ModelSource, slots: dict[str, Slot]) -> Iterator[str]:
-    wanted = hyperparameters(teacher.config)
-    architecture, depth = wanted["general.architecture"], teacher.config.num_hidden_layers
+def _header_differences(student: Gguf, teacher: ModelSource, layout: Layout) -> Iterator[str]:
+    architecture, depth, slots = layout.architecture, teacher.config.num_hidden_layers, layout.slots
+    wanted: dict[str, Any] = {"general.architecture": architecture}
+    wanted |= {key: item.data for key, item in layout.metadata.items() if key.startswith(f"{architecture}.")}
     # Multi-token-prediction blocks follow the last layer. They are carried along untouched.
     spare = student.get(f"{architecture}.nextn_predict_layers")
     spare = max(spare, 0) if type(spare) is int else 0
     wanted[f"{architecture}.block_count"] += spare
     scaling = f"{architecture}.rope.scaling.type"
-    wanted.setdefault(scaling, "none")
+    wanted.setdefault(scaling, "yarn" if has_own_yarn(teacher.config, student) else "none")
     for key, value in wanted.items():
         required = key in ("general.architecture", scaling)
         found = student.get(key, "none" if required else value)
@@ -115,13 +122,17 @@ def _header_differences(student: Gguf, teacher: ModelSource, slots: dict[str, Sl
             yield f"its {key} is {found!s:.40}, and the teacher's is {value}"
 
     tensors = merged.split(student.tensors, slots)
-    shapes = {name: slot.file_shape for name, slot in slots.items()} | {HEAD: slots[EMBEDDING].shape}
+    shapes = {name: slot.shape for name, slot in slots.items()} | {HEAD: slots[EMBEDDING].shape}
     for name, shape in shapes.items():
         if name not in tensors and name != HEAD:
             yield f"it has no {name}"
         if name in tensors and tensors[name].shape != shape:
             yield f"its {name} has the shape {tensors[name].shape}, and the teacher's {shape}"
-    for name in tensors.keys() - shapes.keys() - {ROPE_FACTORS}:
+    for name, factors in layout.constants.items():
+        stored = codecs.decode(tensors[name]) if name in tensors else torch.empty(0)
+        if stored.shape != factors.shape or not torch.allclose(stored, factors, rtol=1e-3):
+            yield f"it lacks the teacher's RoPE factors, {name}"
+    for name in tensors.keys() - shapes.keys() - layout.constants.keys():
         if not any(name.startswith(f"blk.{layer}.") for layer in range(depth, depth + min(spare, 64))):
             yield f"it has {name}, and the teacher has nothing like it"
 

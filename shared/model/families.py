@@ -10,8 +10,6 @@ DRAFTER_ENGINES = ("SGLang", "vLLM", "llama.cpp")
 
 @dataclass(frozen=True)
 class Family:
-    gguf: str | None = None  # the architecture that qat writes
-    rotates: bool = False  # llama.cpp undoes a Hadamard rotation
     plain_head: bool = False  # the logits are the head's output, neither scaled, capped nor biased
     packs: bool = False  # attention alone mixes tokens, so rows can share one flat batch
     live: bool = False  # live knows how the engines lay out its weights
@@ -25,19 +23,18 @@ class Family:
 _ATTENTION_ONLY: dict[str, Any] = {"plain_head": True, "packs": True}
 _SGLANG_ONLY = Family(drafter_in=("SGLang",))
 FAMILIES = {  # by model_type
-    "llama": Family("llama", True, **_ATTENTION_ONLY, live=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
+    "llama": Family(**_ATTENTION_ONLY, live=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
     "mistral": Family(**_ATTENTION_ONLY, split_cache=True, drafter_in=DRAFTER_ENGINES),
     "phi3": Family(**_ATTENTION_ONLY, split_cache=True, drafter_in=("SGLang",)),
     "qwen2": Family(
-        "qwen2",
         **_ATTENTION_ONLY,
         live=True,
         split_cache=True,
         drafter_in=("vLLM",),
         no_drafter_in=("SGLang", "llama.cpp"),
     ),
-    "qwen3": Family("qwen3", True, **_ATTENTION_ONLY, live=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
-    "qwen3_5_text": Family("qwen35", True, plain_head=True, live=True, drafter_in=("SGLang", "llama.cpp")),
+    "qwen3": Family(**_ATTENTION_ONLY, live=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
+    "qwen3_5_text": Family(plain_head=True, live=True, drafter_in=("SGLang", "llama.cpp")),
     "smollm3": Family(**_ATTENTION_ONLY),
     "gemma4_text": Family(drafter_in=("SGLang", "llama.cpp")),
     **dict.fromkeys(("gpt_oss", "kimi_k2"), Family(drafter_in=("SGLang", "vLLM"))),
@@ -60,12 +57,11 @@ def require_feature(config: Any, feature: str, job: str) -> None:
 
 
 def markdown_table() -> str:
-    rows = [["`model_type`", "`qat`", "`sft`", "`live`", "`bench`", "a drafter is served by"], ["---"] * 6]
+    rows = [["`model_type`", "`sft`", "`live`", "`bench`", "a drafter is served by"], ["---"] * 5]
     for name, family in [*FAMILIES.items(), ("any other", Family())]:
-        qat = "yes" if family.rotates else "without `--rotate`" if family.gguf else "no"
         sft = "flat batches" if family.packs else "one row a pass" if family.plain_head else "the model's own head"
         live, bench = ("yes" if feature else "no" for feature in (family.live, family.split_cache))
-        rows.append([name, qat, sft, live, bench, ", ".join(family.drafter_in) or "not known"])
+        rows.append([name, sft, live, bench, ", ".join(family.drafter_in) or "not known"])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -118,6 +118,8 @@ def check_against_stock(
     model = _streamed(source, trust_remote_code, stored, compute.device)
     for row in sample_rows(rows):
         ids = torch.tensor(row, device=compute.device)
-        require_same(activations(ids), stock_activations(model, ids), precision)
+        stock = stock_activations(model, ids)
+        logits = stock.logits[:, : source.config.vocab_size]  # a job may leave out the padding of the vocabulary
+        require_same(activations(ids), stock._replace(logits=logits), precision)
     del model
     free_memory()

@@ -64,6 +64,10 @@ class Gguf:
     def get(self, key: str, default: Any = None) -> Any:
         return self.metadata[key].data if key in self.metadata else default
 
+    @property
+    def specs(self) -> dict[str, Spec]:
+        return {name: packed.spec for name, packed in self.tensors.items()}
+
 
 def value(data: Any) -> Value:
     """Encode a value with the type that llama.cpp expects: u32, f32, bool, string, or an array (of i32)."""
@@ -173,7 +177,7 @@ def _settle_type_42(
 ) -> dict[str, Spec]:
     """Check offsets and length. They are also all that tells Q2_0 from the old 128-wide type with its id."""
     expected, end = _lay_out(specs, alignment)
-    if expected == offsets and end <= available:
+    if expected == offsets and (end <= available or not specs):
         return specs
     old = {name: Spec(OLD_Q2_0, spec.shape) if spec.type == Q2_0 else spec for name, spec in specs.items()}
     old_offsets, old_end = _lay_out(old, alignment)
@@ -198,19 +202,34 @@ def write(
 ) -> None:
     """Write a file one tensor at a time. `produce(name)` yields that tensor's bytes, in runs of rows."""
     alignment = _alignment(metadata)
-    offsets, _ = _lay_out(specs, alignment)
     with atomic(path) as partial, partial.open("wb") as file:
-        file.write(struct.pack("<4sIQQ", b"GGUF", version, len(specs), len(metadata)))
-        for key, item in metadata.items():
-            file.write(_encode(GGUFValueType.STRING, [key]) + item.raw)
-        for name, (kind, shape) in specs.items():
-            file.write(_encode(GGUFValueType.STRING, [name]))
-            file.write(struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), kind.id, offsets[name]))
+        file.write(_header(metadata, specs, version))
         for name, (kind, shape) in specs.items():
             file.write(bytes(-file.tell() % alignment))
             written = sum(file.write(np.ascontiguousarray(part.cpu().numpy()).data) for part in produce(name))
             assert written == kind.size(shape), name
         file.write(bytes(-file.tell() % alignment))
+
+
+def _header(metadata: dict[str, Value], specs: dict[str, Spec], version: int) -> bytes:
+    offsets, _ = _lay_out(specs, _alignment(metadata))
+    parts = [struct.pack("<4sIQQ", b"GGUF", version, len(specs), len(metadata))]
+    parts += [_encode(GGUFValueType.STRING, [key]) + item.raw for key, item in metadata.items()]
+    for name, (kind, shape) in specs.items():
+        parts.append(_encode(GGUFValueType.STRING, [name]))
+        parts.append(struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), kind.id, offsets[name]))
+    return b"".join(parts)
+
+
+def tensor_bytes(spec: Spec, alignment: int = GGUF_DEFAULT_ALIGNMENT) -> int:
+    """The room that a tensor takes in a file."""
+    return _align(spec.type.size(spec.shape), alignment)
+
+
+def file_bytes(metadata: dict[str, Value], specs: dict[str, Spec]) -> int:
+    alignment = _alignment(metadata)
+    header = _align(len(_header(metadata, specs, 3)), alignment)
+    return header + sum(tensor_bytes(spec, alignment) for spec in specs.values())
 
 
 def _alignment(metadata: dict[str, Value]) -> Any:

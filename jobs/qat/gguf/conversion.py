@@ -34,7 +34,7 @@ def converted_bytes(packed: Packed, kind: TensorType) -> Iterator[Tensor]:
     if kind == packed.type:
         yield packed.data
         return
-    for rows in codecs.row_chunks((len(packed.data), packed.shape[-1])):
+    for rows in codecs.row_chunks(packed.shape):
         recoded = codecs.recode(packed.rows(rows), kind)
         assert recoded is not None
         yield recoded.data
@@ -46,7 +46,7 @@ def with_file_type(metadata: dict[str, Value], kind: TensorType) -> dict[str, Va
 
 def write_converted(file: Gguf, kind: TensorType, path: Path) -> None:
     specs = converted_specs(file, kind)
-    changed = any(spec != file.tensors[name].spec for name, spec in specs.items())
+    changed = specs != file.specs
     metadata = with_file_type(file.metadata, kind) if changed else file.metadata
     container.write(
         path, metadata, specs, lambda name: converted_bytes(file.tensors[name], specs[name].type), file.version

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from jobs.qat.gguf.container import Gguf, Value, value
 from shared.errors import InputError
-from shared.model.families import FAMILIES
 
 PREFIX = "prism.hadamard."
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 FIRST_BUILD = "b11556"
+ARCHITECTURES = ("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next")  # those that it undoes a rotation in
 _FIXED = {"transform": "normalized-sylvester-walsh-hadamard", "axis": "input-last-dimension"}
 _FOLDABLE = re.compile(r"(output|blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ffn_(gate|up|down)|ssm_out))\.weight")
 _LARGEST_BLOCK = 1024
@@ -115,7 +115,7 @@ def read_rotation(file: Gguf) -> Rotation | None:
         return None
     version, block, tied = get("version", int), get("block_size", int), get("tied_output", bool, False)
     names, inverse = get("weight_names", list, item=str), get("inverse_weight_names", list, [], str)
-    if file.get("general.architecture") not in [family.gguf for family in FAMILIES.values() if family.rotates]:
+    if file.get("general.architecture") not in ARCHITECTURES:
         refuse(f"llama.cpp does not rotate {file.get('general.architecture')} models")
     if version != (2 if tied else 1):
         refuse(f"version is {version}, but must be 2 with tied_output and 1 without")

@@ -38,3 +38,15 @@ BY_ID = {int(kind): TensorType(kind.name, int(kind), *sizes) for kind, sizes in 
 BY_ID |= {kind.id: kind for kind in FILE_TYPES if kind != OLD_Q2_0}
 BY_NAME = {kind.name.lower(): kind for kind in BY_ID.values()}
 F32, F16, BF16, Q8_0 = (BY_NAME[name] for name in ("f32", "f16", "bf16", "q8_0"))
+
+# The types that --size chooses from, which every llama.cpp and Ollama runs. Each has its squared error relative to the
+# weights: measured under error feedback for those with a grid, and on Gaussian weights for those with a codebook.
+_CODEBOOKS = {"iq1_s": 0.24, "iq1_m": 0.21, "iq2_xxs": 0.12, "iq2_xs": 0.091, "iq2_s": 0.062, "iq3_xxs": 0.033}
+_OTHERS = {"q2_k": 0.085, "q3_k": 0.021, "iq4_xs": 0.0058, "iq4_nl": 0.0053, "q4_k": 0.0052, "q5_0": 0.0019}
+_OTHERS |= {"q5_k": 0.0013, "q6_k": 0.00033, "q8_0": 0.00003, "f16": 0.0}
+ERRORS = {BY_NAME[name]: error for name, error in (_CODEBOOKS | _OTHERS).items()}
+
+
+def candidates(width: int, is_table: bool) -> list[TensorType]:
+    """The types that a matrix may get. Not every back end looks up rows in a codebook type."""
+    return [kind for kind in ERRORS if width % kind.group == 0 and not (is_table and kind.name.lower() in _CODEBOOKS)]

@@ -1,13 +1,17 @@
-"""A transformers tokenizer as GGUF metadata."""
+"""The tokenizer's metadata: the converter's, corrected by the tokenizer as transformers loads it.
+
+The converter knows published tokenizers by a hash, and reads their files. A fine-tune's may have neither a known hash
+nor those files.
+"""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
-from gguf import TokenType
-
 from shared.errors import InputError
+from shared.model.loading import ModelSource
 
-TOKENS = "tokenizer.ggml.tokens"
+TOKENS, TEMPLATE = "tokenizer.ggml.tokens", "tokenizer.chat_template"
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
 _SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # llama.cpp has its pre-tokenizers built in and picks one by name. These are the steps that each name stands for.
@@ -20,61 +24,66 @@ _PRE_TOKENIZERS = {
 }
 
 
-def vocabulary(tokenizer: Any, size: int, stop_ids: list[int]) -> dict[str, Any]:
-    """Keys for an embedding of `size` rows. A model without a tokenizer gets a file that takes token ids only."""
-    if tokenizer is None:
-        return {"tokenizer.ggml.model": "none"}
-    description = json.loads(tokenizer.backend_tokenizer.to_str())
-    model = description["model"]
-    if model["type"] != "BPE":
-        raise InputError(f"--model has a {model['type']} tokenizer, and qat writes only BPE ones. Choose another.")
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    tokens, kinds = [f"[PAD{index}]" for index in range(size)], [int(TokenType.UNUSED)] * size
-    for token, index in tokenizer.get_vocab().items():
-        if index < size:  # an unused special token may lie beyond the embedding
-            tokens[index], kinds[index] = token, int(TokenType.NORMAL)
-    for index, added in tokenizer.added_tokens_decoder.items():
-        if index < size:
-            kinds[index] = int(TokenType.CONTROL if added.special else TokenType.USER_DEFINED)
+def _description(tokenizer: Any) -> dict[str, Any]:
+    return dict(json.loads(tokenizer.backend_tokenizer.to_str()))
 
-    keys: dict[str, Any] = {"tokens": tokens, "token_type": kinds}
-    if model.get("byte_fallback"):
+
+def know_pre_tokenizers(model: Any, source: ModelSource) -> None:
+    """Let the converter name a pre-tokenizer by its steps, where it does not know the hash."""
+    by_hash = model.get_vocab_base_pre
+
+    def name(_: Any) -> str:
+        try:
+            return str(by_hash(source.tokenizer))
+        except NotImplementedError:
+            top = _description(source.tokenizer)["pre_tokenizer"] or {"type": "none"}
+        parts = (step for step in top.get("pretokenizers", [top]) if step.get("use_regex", True))
+        steps = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in parts)
+        if steps not in _PRE_TOKENIZERS:
+            raise InputError(f"--model's tokenizer splits text in a way that llama.cpp has no name for: {steps}.")
+        return _PRE_TOKENIZERS[steps]
+
+    model.get_vocab_base_pre = name
+
+
+def add_vocabulary(model: Any, set_vocab: Callable[[], None], source: ModelSource, wanted: bool) -> None:
+    """Call in place of the converter's `set_vocab`. Without a tokenizer, the file takes token ids only."""
+    tokenizer, writer = source.tokenizer, model.gguf_writer
+    if tokenizer is None or not wanted:
+        model._set_vocab_none()
+        return
+    description = _description(tokenizer)["model"]
+    is_sentencepiece = bool(description.get("byte_fallback"))
+    if is_sentencepiece and not (source.folder / "tokenizer.model").exists():
+        model._set_vocab_llama_hf()
         # llama.cpp's SentencePiece tokenizer joins the pair with the best score, so scores follow the merge order.
-        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
-        keys |= {"model": "llama", "pre": "default", "scores": [-float(ranks.get(token, 1e9)) for token in tokens]}
-        keys["add_space_prefix"] = tokenizer.tokenize("a")[0].startswith("▁")
-        byte_tokens = {f"<0x{byte:02X}>" for byte in range(256)}
-        keys["token_type"] = [
-            int(TokenType.BYTE) if t in byte_tokens else k for t, k in zip(tokens, kinds, strict=True)
-        ]
-    else:
-        keys |= {"model": "gpt2", "pre": _pre_tokenizer(description), "merges": [" ".join(pair) for pair in merges]}
-
-    other_stops = [index for index in stop_ids if index != tokenizer.eos_token_id]
-    special = {
-        "bos": tokenizer.bos_token_id,
-        "eos": tokenizer.eos_token_id,
-        "unknown": tokenizer.unk_token_id,
-        "padding": tokenizer.pad_token_id,
-        **dict(zip(("eot", "eom"), reversed(other_stops), strict=False)),
-    }
-    keys |= {f"{role}_token_id": index for role, index in special.items() if index is not None and index < size}
-    probe = tokenizer.encode("a")
-    keys |= {"add_bos_token": probe[0] == tokenizer.bos_token_id, "add_eos_token": probe[-1] == tokenizer.eos_token_id}
-    template = {"tokenizer.chat_template": tokenizer.get_chat_template()} if tokenizer.chat_template else {}
-    return {f"tokenizer.ggml.{key}": item for key, item in keys.items()} | template
-
-
-def _pre_tokenizer(description: dict[str, Any]) -> str:
-    top = description["pre_tokenizer"] or {"type": "none"}
-    steps = tuple(
-        step.get("pattern", {}).get("Regex", step["type"])
-        for step in top.get("pretokenizers", [top])
-        if step.get("use_regex", True)
-    )
-    if steps not in _PRE_TOKENIZERS:
-        raise InputError(
-            f"--model's tokenizer splits text in a way that qat has no llama.cpp name for: {steps}. "
-            "Convert the model with llama.cpp's convert_hf_to_gguf.py and pass that file as --student."
+        merges = (
+            merge.replace(" ", "", 1) if isinstance(merge, str) else "".join(merge) for merge in description["merges"]
         )
-    return _PRE_TOKENIZERS[steps]
+        ranks = {piece: rank for rank, piece in reversed(list(enumerate(merges)))}
+        pieces = tokenizer.convert_ids_to_tokens(range(len(writer.kv_data[0][TOKENS].value)))
+        writer.add_token_scores([-float(ranks.get(piece, 1e9)) for piece in pieces])
+    else:
+        try:
+            set_vocab()
+        except ValueError:  # the architecture's first models had a tokenizer.model
+            model._set_vocab_gpt2()
+
+    if is_sentencepiece:
+        # llama.cpp has one switch for a space before the text and after each special token. A chat needs the second.
+        lead = tokenizer.eos_token if tokenizer.chat_template else ""
+        writer.add_add_space_prefix("▁" in "".join(tokenizer.tokenize(f"{lead}a")))
+    other_stops = [index for index in source.stop_ids if index != tokenizer.eos_token_id]
+    special = {"bos": tokenizer.bos_token_id, "eos": tokenizer.eos_token_id}
+    special |= dict(zip(("eot", "eom"), reversed(other_stops), strict=False))
+    for role, index in special.items():
+        if index is not None:
+            writer.add_uint32(f"tokenizer.ggml.{role}_token_id", index)
+    probe = tokenizer.encode("a")
+    writer.add_add_bos_token(probe[0] == tokenizer.bos_token_id)
+    writer.add_add_eos_token(probe[-1] == tokenizer.eos_token_id)
+    if tokenizer.chat_template:
+        template = tokenizer.get_chat_template()
+        # llama.cpp takes some token for the BOS of a tokenizer that has none.
+        lacks_bos = tokenizer.bos_token is None and "bos_token" in template
+        writer.add_string(TEMPLATE, "{% set bos_token = '' %}" * lacks_bos + template)

@@ -11,15 +11,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from jobs.qat.batches import Batch, States, first_tokens
+from jobs.qat.batches import Batch, States
 from jobs.qat.gguf import codecs
 from jobs.qat.network import Weights
 from jobs.qat.training.best import BestState, noise_margin
-from jobs.qat.training.initialise import initialise_block, round_head
 from jobs.qat.training.objective import mean_over_answers
 from jobs.qat.training.rounding import damped
-from jobs.qat.training.sensitivity import Sensitivity, measure_block, probe_gradients
+from jobs.qat.training.sensitivity import Sensitivity, block_sensitivity
 from jobs.qat.training.setup import Training
+from jobs.qat.training.solver import solve_block, solve_table
 from jobs.qat.training.trainable import Trainable, schedule
 from shared.logs import logger, track
 from shared.model.losses import relative_distance
@@ -27,51 +27,46 @@ from shared.model.losses import relative_distance
 _FISHER_DAMPING = 0.3  # it is measured on few tokens, so no direction is taken to be free
 
 
-def train_head(training: Training) -> None:
-    """First, because a tied head is also the embedding that every layer builds on."""
-    student, teacher, name = training.student, training.teacher, training.student.head_slot.name
-    if name not in training.plan.fresh:
-        return None
-    if saved := training.saved("head"):
-        return student.update(saved[0])
-    states = States(teacher, first_tokens(training.batches, training.settings.sensitivity_tokens), training.run.cache)
-    student.update(rounded := {name: round_head(student, teacher, states.advance_to(teacher.depth))})
-    training.save("head", rounded)
+def train_tables(training: Training, statistics: dict[str, Tensor]) -> None:
+    """Round the embedding and the head. They come first, because every layer builds on the embedding."""
+    student = training.student
+    slots = [slot for slot in student.layer_slots(None, "table") if slot.name in training.plan.fresh]
+    saved = training.saved("head")
+    if saved:
+        student.update(saved[0])
+    elif slots:
+        rounded = {slot.name: solve_table(student, training.teacher, slot, statistics) for slot in slots}
+        student.update(rounded)
+        training.save("head", rounded)
 
 
 def train_blocks(training: Training) -> None:
     """Train the planned layers in order. Those that have a checkpoint are loaded."""
-    student, settings, run = training.student, training.settings, training.run
+    student, run = training.student, training.run
     layers = list(training.plan.layers)
     while layers and (saved := training.saved(f"layer-{layers[0]}")):
         student.update(saved[0])
         layers.pop(0)
     if not layers:
         return
-    probed = first_tokens(training.block_batches, settings.sensitivity_tokens)
-    probe = partial(probe_gradients, training.teacher, probed, training.plan.layers, run.cache, settings.seed)
-    gradients = training.cached("sensitivity", probed, probe)
     batches = [*training.block_batches, *training.validation]
     student_states, teacher_states = States(student, batches, run.cache), States(training.teacher, batches, run.cache)
     for layer in layers:
         student_states.advance_to(layer)
         teacher_states.advance_to(layer)
-        at_layer = {batch: each[training.plan.layers.index(layer)] for batch, each in gradients.items()}
-        best, teacher_states = _train_block(training, student_states, teacher_states, at_layer)
+        best, teacher_states = _train_block(training, student_states, teacher_states)
         run.log("block", layer, **best.history)
         training.save(f"layer-{layer}", best.data)
         logger.info(f"Layer {layer}: validation loss " + ", ".join(f"{v:.4g} {k}" for k, v in best.history.items()))
 
 
-def _train_block(
-    training: Training, student_states: States, teacher_states: States, gradients: dict[Batch, Tensor]
-) -> tuple[BestState, States]:
+def _train_block(training: Training, student_states: States, teacher_states: States) -> tuple[BestState, States]:
     """Leave the student with the block's best state. Also returns the teacher's states after the block."""
     student, settings, layer = training.student, training.settings, student_states.layer
-    matrices, slots = student.layer_slots(layer, "matrix"), student.layer_slots(layer, "matrix", "norm")
-    sensitivity = measure_block(teacher_states, gradients, matrices)
-    halfway = teacher_states.fork(teacher_states.batches).through_mixer()
-    targets = halfway.fork(teacher_states.batches).advance_to(layer + 1)
+    slots = training.trained_slots(layer)
+    matrices = [slot for slot in slots if slot.role == "matrix"]
+    sensitivity = block_sensitivity(training, teacher_states)
+    targets = teacher_states.fork(teacher_states.batches).advance_to(layer + 1)
     loss = _BlockLoss(student_states, targets, sensitivity, damped(sensitivity.fisher, _FISHER_DAMPING), settings.alpha)
 
     # A finished student's later layers have adapted to this one, so there only the whole model can show a gain.
@@ -86,21 +81,20 @@ def _train_block(
     latents = {slot.name: codecs.unpack(student.packed(slot.name)).codes for slot in matrices}
     for name in ["initialised"] if training.plan.fresh & start.keys() else ["adjusted", "initialised"]:
         student.update(start)
-        states = student_states, teacher_states, halfway, targets
-        made = initialise_block(student, sensitivity.matrices, *states, training.block_batches, name == "adjusted")
+        made = solve_block(training, matrices, sensitivity, student_states, teacher_states, targets, name == "adjusted")
         if best.offer(name, validation_loss(), {slot.name: student.tensors[slot.name].data for slot in slots}):
             latents = made
         del made
     student.update(best.data)
     sensitivity.matrices.clear()  # gigabytes at 27B, which the optimiser needs next
 
-    trainable = Trainable(student, slots, latents)
-    optimizer = trainable.optimizer(settings.block_lr, settings.code_lr)
     steps = training.block_batches * settings.block_epochs
-    for step, batch in enumerate(track(steps, f"Layer {layer}")):
-        (loss.total(batch, student.block(layer, trainable.overrides)) / batch.tokens).backward()
-        trainable.step(optimizer, schedule(step, len(steps)))
     if steps:
+        trainable = Trainable(student, slots, latents)
+        optimizer = trainable.optimizer(settings.block_lr, settings.code_lr)
+        for step, batch in enumerate(track(steps, f"Layer {layer}")):
+            (loss.total(batch, student.block(layer, trainable.overrides)) / batch.tokens).backward()
+            trainable.step(optimizer, schedule(step, len(steps)))
         student.update(trained := trainable.packed())
         best.offer("trained", validation_loss(), trained)
     student.update(best.data)

@@ -6,13 +6,13 @@ a trained student, where rounding afresh throws its training away and gradient s
 
 from torch import Tensor
 
-from jobs.qat.gguf.codecs import Ternary
+from jobs.qat.gguf.codecs import Quantised
 
 _ROUNDS = 32  # each flips at most one code in a row
 _INSIDE = 0.499
 
 
-def descend(start: Ternary, wanted: Tensor, input_hessian: Tensor, output_fisher: Tensor) -> Tensor:
+def descend(start: Quantised, wanted: Tensor, input_hessian: Tensor, output_fisher: Tensor) -> Tensor:
     """Latents that round to the new codes. Each lies as near to a threshold as its code is to being worth a flip."""
     codes, scales = start.codes.float().flatten(1).clone(), start.scales.expand(start.codes.shape).flatten(1)
     slope = output_fisher @ (codes * scales - wanted) @ input_hessian

@@ -23,14 +23,14 @@ _CHECKPOINT = "end-to-end"
 def train_end_to_end(training: Training) -> None:
     """Leave the student with the state that did best on the validation rows, which may be the one it had."""
     student, settings, run, batches = training.student, training.settings, training.run, training.step_batches
-    if not batches:
+    if not batches or not training.plan.layers:
         return
     saved = training.saved(_CHECKPOINT)
     if saved and saved[1]["step"] == len(batches):
         student.update(_section(saved[0], "best"))
         return
 
-    slots = [slot for slot in student.slots.values() if slot.name in training.plan.trained and slot.role != "table"]
+    slots = training.trained_slots(*training.plan.layers, None)
     latents = {}
     if settings.end_to_end_code_lr:
         # Latents start in the middle of their code, so that only a steady gradient flips one.

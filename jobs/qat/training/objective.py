@@ -8,11 +8,17 @@ import torch
 from torch import Tensor
 
 from jobs.qat.batches import Batch, States
-from jobs.qat.network import Network, Overrides
+from jobs.qat.network import Linear, Network, Overrides
 from shared.logs import track
-from shared.model.losses import kl_divergence, relative_distance
+from shared.model.losses import logit_chunks, relative_distance
 from shared.run.checkpoints import scratch_tensor
 from shared.training.distributed import all_reduce_sum
+
+
+def token_kl(logits: Tensor, teacher_logits: Tensor) -> Tensor:
+    """KL(teacher || student) for each token."""
+    teacher_logprobs = teacher_logits.log_softmax(-1)
+    return (teacher_logprobs.exp() * (teacher_logprobs - logits.log_softmax(-1))).sum(-1)
 
 
 def teacher_targets(teacher: Network, batches: Sequence[Batch], taps: list[int], scratch: Path) -> list[Tensor]:
@@ -49,11 +55,26 @@ class Objective:
         outputs = self.student.run_from(states.layer, states[batch], self.taps, overrides, self.recompute)
         hidden = {layer: batch.at_scored(output) for layer, output in outputs.items()}
         targets = dict(zip(self.taps, self.targets[batch].to(self.student.compute.device), strict=True))
-        normed = self.student.normed(hidden[self.taps[-1]], overrides)
-        wanted = self.teacher.normed(targets[self.taps[-1]])
-        total = kl_divergence(normed, self.student.head, wanted, self.teacher.head).sum()
+        total = self._kl(hidden[self.taps[-1]], targets[self.taps[-1]], overrides)
         for layer in hidden if self.alpha else ():
             total = total + self.alpha / len(self.taps) * relative_distance(hidden[layer], targets[layer]).sum()
+        return total
+
+    def _kl(self, hidden: Tensor, target: Tensor, overrides: Overrides | None) -> Tensor:
+        """The summed KL. Each chunk's gradient is taken as far as the head's input at once, so no logits are kept."""
+        cuts: list[tuple[Tensor, Tensor]] = []
+
+        def cut(_: str, __: int, x: Tensor, linear: Linear) -> Tensor:
+            cuts.append((x, x.detach().requires_grad_(x.requires_grad)))
+            return linear(cuts[-1][1])
+
+        total = 0 * hidden.sum()  # a rank without rows needs a gradient too
+        for part in logit_chunks(len(hidden), self.student.head):
+            kl = token_kl(self.student.logits(hidden[part], overrides, cut), self.teacher.logits(target[part])).sum()
+            total = total + kl.detach()
+            if kl.requires_grad:
+                x, leaf = cuts.pop()
+                total = total + (torch.autograd.grad(kl, leaf)[0] * (x - x.detach())).sum()
         return total
 
     @torch.no_grad()

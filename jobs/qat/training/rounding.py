@@ -1,4 +1,4 @@
-"""Round one matrix to ternary codes, so that the weights not yet rounded absorb each error.
+"""Round one matrix to a grid, so that the weights not yet rounded absorb each error.
 
 An error E in the weights costs about trace(G E H E^T), where H is the second moment of the matrix's inputs and G the
 Fisher matrix of its outputs. Errors are fed back along the row and down the column, as in YAQA (Tseng et al., 2025).
@@ -6,82 +6,153 @@ With G = I this is GPTQ (Frantar et al., 2022). Weights on one anti-diagonal do 
 rounded together, first by tiles and then within each tile.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from jobs.qat.gguf.codecs import Ternary, fit_ternary
+from jobs.qat.gguf import codecs
+from jobs.qat.gguf.codecs import Quantised
+from jobs.qat.gguf.container import Packed
+from jobs.qat.gguf.grids import GRIDS
 
-_TILE_ROWS = 64
+_TILE = 32
+
+Nearest = Callable[[Tensor], Tensor]
 
 
-def damped(matrix: Tensor, share: float) -> Tensor:
+def damped(matrix: Tensor, share: float | Tensor, factor: float = 1) -> Tensor:
+    """Add a share of the diagonal's mean to it, and multiply it by `factor`."""
     matrix = matrix.clone()
-    matrix.diagonal().add_(ridge(matrix, share))
+    diagonal = matrix.diagonal(0, -2, -1)
+    diagonal.add_((share * diagonal.mean(-1, keepdim=True)).clamp_min(1e-20)).mul_(factor)
     return matrix
 
 
-def ridge(matrix: Tensor, share: float) -> Tensor:
-    return (share * matrix.diagonal().mean()).clamp_min(1e-20)
+def damped_hessian(input_hessian: Tensor, tokens: Tensor | None = None) -> Tensor:
+    """An expert's is damped more where it has few `tokens`."""
+    share = 0.03 if tokens is None else (input_hessian.shape[-1] / tokens.clamp_min(1)).clamp_min(0.03)
+    return damped(input_hessian, share, 1.1)
 
 
-def round_with_feedback(weight: Tensor, input_hessian: Tensor, output_fisher: Tensor, group: int) -> Ternary:
-    """Round `weight` [out, in]. H [in, in] and G [out, out] must be positive definite."""
-    # What matters most goes first, while the most weights are left to absorb its error.
-    energy = input_hessian.diagonal().view(-1, group)
-    groups = energy.sum(1).argsort(descending=True, stable=True)
-    columns = (groups[:, None] * group + energy[groups].argsort(dim=1, descending=True, stable=True)).flatten()
-    rows = output_fisher.diagonal().argsort(descending=True, stable=True)
-    spare = -len(rows) % _TILE_ROWS
-    latents, scales = _round_tiles(
-        pad(weight[rows][:, columns], (0, 0, 0, spare)),
-        pad(_feedback(output_fisher[rows][:, rows]), (0, spare, 0, spare)),
-        _feedback(input_hessian[columns][:, columns]),
-        group,
+def damped_fisher(output_fisher: Tensor) -> Tensor:
+    """A few tokens dominate the gradients, so the diagonal counts for more."""
+    return damped(output_fisher, 0.01, 1.5)
+
+
+def round_with_feedback(weight: Tensor, input_hessian: Tensor, output_fisher: Tensor | None, start: Packed) -> Packed:
+    """Round `weight` [out, in] to the grid of `start`, whose scales stay. Ternary scales are fitted on the way.
+
+    H [in, in] and G [out, out] must be positive definite. Without G, there may be an H for each of several experts,
+    whose rows follow each other.
+    """
+    kind, (_, scales, offsets) = start.type, codecs.unpack(start)
+    groups, tile = scales.shape[1], kind.group if kind.ternary else _TILE
+    if offsets is not None:
+        weight = (weight.unflatten(1, (groups, -1)) + offsets).flatten(1)
+
+    # What matters most goes first, while the most weights are left to absorb its error. A ternary group stays whole.
+    energy = (
+        input_hessian.diagonal(0, -2, -1).reshape(-1, weight.shape[1]).sum(0).view(groups if kind.ternary else 1, -1)
     )
-    back = rows.argsort()
-    codes = latents[back][:, columns.argsort()].round().clamp(-1, 1)
-    return Ternary(codes.view(len(rows), -1, group), scales[back][:, groups.argsort(), None])
+    order = energy.sum(1).argsort(descending=True, stable=True)
+    columns = (order[:, None] * energy.shape[1] + energy[order].argsort(dim=1, descending=True, stable=True)).flatten()
+    along = _feedback(input_hessian[..., columns, :][..., columns])
+    steps = scales[..., 0].index_select(1, columns // (len(columns) // groups))
+    weight, nearest = weight.index_select(1, columns), GRIDS[kind].nearest
+    if output_fisher is None:
+        codes, steps = _round_columns(weight, steps, along, tile, nearest, kind.ternary)
+    else:
+        rows = output_fisher.diagonal().argsort(descending=True, stable=True)
+        down = _feedback(output_fisher[rows][:, rows])
+        rounded = _round_tiles(weight[rows], steps[rows], down, along, tile, nearest, kind.ternary)
+        codes, steps = (each[rows.argsort()] for each in rounded)
+
+    codes = codes.index_select(1, columns.argsort())
+    if not kind.ternary:
+        return codecs.with_codes(start, codes)
+    fitted = Quantised(codes.view(len(codes), groups, -1), steps[:, ::tile][:, order.argsort(), None])
+    return replace(start, data=codecs.pack_ternary(fitted, kind).data)
 
 
 def _feedback(matrix: Tensor) -> Tensor:
     """Unit upper-triangular F: an error e at i is best offset by taking e * F[i, j] from each later j."""
-    upper = torch.linalg.cholesky(matrix.flip(0, 1)).flip(0, 1)
-    identity = torch.eye(len(upper), device=upper.device)
+    upper = torch.linalg.cholesky(matrix.flip(-2, -1)).flip(-2, -1)
+    identity = torch.eye(upper.shape[-1], device=upper.device)
     inverse: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True)
-    return inverse / inverse.diagonal()[:, None]
+    return (inverse / inverse.diagonal(0, -2, -1)[..., None]).contiguous()
 
 
-def _round_tiles(weight: Tensor, down: Tensor, along: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    height, width = len(weight) // _TILE_ROWS, weight.shape[1] // group  # in tiles
-    tiles = weight.view(height, _TILE_ROWS, width, group)
-    down = down.view(height, _TILE_ROWS, height, _TILE_ROWS)
-    along = along.contiguous().view(width, group, width, group)
-    carried = torch.zeros_like(tiles)  # the errors so far, already spread along their rows
-    scales = weight.new_empty(height, _TILE_ROWS, width)
-    for wave in range(height + width - 1):
-        i = torch.arange(max(0, wave - width + 1), min(height, wave + 1), device=weight.device)
-        j = wave - i
-        owed = down.flatten(0, 1).permute(1, 2, 0)[i] @ carried.flatten(0, 1).transpose(0, 1)[j]
-        current = tiles[i, :, j] - owed
-        scale = fit_ternary(current).scales.half().float()
-        latents = _round_within_tiles(current, scale, down[i, :, i], along[j, :, j])
-        errors = (latents - latents.round().clamp(-1, 1)) * scale
-        carried[i] += (errors @ along[j].flatten(2)).view(-1, _TILE_ROWS, width, group)
-        tiles[i, :, j], scales[i, :, j] = latents, scale[..., 0]
-    return tiles.view(weight.shape), scales.flatten(0, 1)
+def _ternary_scales(groups: Tensor) -> Tensor:
+    return codecs.fit_ternary(groups).scales.half().float()
 
 
-def _round_within_tiles(tiles: Tensor, scale: Tensor, down: Tensor, along: Tensor) -> Tensor:
-    """Latents for a stack of tiles. Their columns are mirrored here, which makes each anti-diagonal a view."""
-    _, height, width = tiles.shape
-    inverse = torch.where(scale > 0, 1 / scale, 0)
-    work, along = (tiles * inverse).flip(2), along.flip(1, 2)
-    down = down * scale * inverse.mT  # from units of one row's scale to units of another's
-    latents = torch.empty_like(work)
+def _reciprocal(steps: Tensor) -> Tensor:
+    return torch.where(steps != 0, 1 / steps, 0)
+
+
+def _round_columns(
+    weight: Tensor, steps: Tensor, along: Tensor, tile: int, nearest: Nearest, fits_scales: bool
+) -> tuple[Tensor, Tensor]:
+    """Codes and steps by feedback along the rows alone."""
+    along = along.view(-1, *along.shape[-2:])
+    # As [experts, in, out], in which a column of weights is contiguous.
+    work, steps = (each.unflatten(0, (len(along), -1)).mT.contiguous() for each in (weight, steps))
+    for start in range(0, work.shape[1], tile):
+        end = start + tile
+        if fits_scales:
+            steps[:, start:end] = _ternary_scales(work[:, start:end].mT).mT
+        inverse, errors = _reciprocal(steps[:, start:end]), torch.empty_like(work[:, start:end])
+        for done, column in enumerate(range(start, end)):
+            current = work[:, column] - (along[:, None, start:column, column] @ errors[:, :done])[:, 0]
+            work[:, column] = nearest(current * inverse[:, done])
+            errors[:, done] = current - work[:, column] * steps[:, column]
+        work[:, end:].baddbmm_(along[:, start:end, end:].mT, errors, alpha=-1)
+    return work.mT.flatten(0, 1), steps.mT.flatten(0, 1)
+
+
+def _round_tiles(
+    weight: Tensor, steps: Tensor, down: Tensor, along: Tensor, tile: int, nearest: Nearest, fits_scales: bool
+) -> tuple[Tensor, Tensor]:
+    """Codes and steps by feedback on both sides. Columns are mirrored here, which makes each anti-diagonal a view."""
+    rows, spare = len(weight), -len(weight) % tile
+    work, steps = (pad(each.flip(1), (0, 0, 0, spare)) for each in (weight, steps))
+    down, along = pad(down, (0, spare, 0, spare)), along.flip(0, 1)
+    height, width = len(work) // tile, work.shape[1] // tile
+
+    def tiles(matrix: Tensor, offset: int = 0) -> Tensor:
+        return matrix.view(-1, tile, matrix.shape[1] // tile, tile).diagonal(offset, 0, 2).permute(2, 0, 1)
+
+    carried = torch.zeros_like(work)  # the errors so far, already spread along their rows
     for offset in range(width - 1, -height, -1):
+        count, top, left = len(tiles(work, offset)), max(0, -offset), max(0, offset)
+        i, j, bottom, right = slice(top, top + count), slice(left, left + count), top + count, left + count
+        above = down[: bottom * tile].unflatten(1, (-1, tile)).permute(1, 2, 0)[i]
+        owed = above @ carried[: bottom * tile].unflatten(1, (-1, tile)).transpose(0, 1)[j]
+        current = tiles(work, offset) - owed
+        if fits_scales:
+            tiles(steps, offset).copy_(_ternary_scales(current))
+        codes, errors = _round_within_tiles(current, tiles(steps, offset), tiles(down)[i], tiles(along)[j], nearest)
+        tiles(work, offset).copy_(codes)
+        spread = errors @ along.unflatten(0, (-1, tile))[j, :, : right * tile]
+        carried.unflatten(0, (-1, tile))[i, :, : right * tile] += spread
+    return work[:rows].flip(1), steps[:rows].flip(1)
+
+
+def _round_within_tiles(
+    work: Tensor, steps: Tensor, down: Tensor, along: Tensor, nearest: Nearest
+) -> tuple[Tensor, Tensor]:
+    """The codes of a stack of tiles, and each weight's error at the time of its rounding."""
+    work, steps, down, along = (each.contiguous() for each in (work, steps, down, along))
+    size, inverse = work.shape[1], _reciprocal(steps)
+    latents = torch.empty_like(work)
+    for offset in range(size - 1, -size, -1):
         current = latents.diagonal(offset, 1, 2).copy_(work.diagonal(offset, 1, 2))
-        error = current - current.round().clamp_(-1, 1)
-        row, column, count = max(0, -offset), max(0, offset), error.shape[1]
-        work.baddbmm_((down[:, row : row + count] * error[..., None]).mT, along[:, column : column + count], alpha=-1)
-    return latents.flip(2)
+        codes = nearest(current * inverse.diagonal(offset, 1, 2))
+        error = torch.addcmul(current, codes, steps.diagonal(offset, 1, 2), value=-1)
+        row, column, count = max(0, -offset), max(0, offset), size - abs(offset)
+        work.baddbmm_((down.narrow(1, row, count) * error[..., None]).mT, along.narrow(1, column, count), alpha=-1)
+    codes = nearest(latents * inverse)
+    return codes, latents - codes * steps

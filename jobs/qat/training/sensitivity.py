@@ -1,56 +1,33 @@
-"""Fisher matrices of a block's output and of each matrix's outputs: what an error there costs in KL, to second order.
+"""What an error in a block's output, or in one of its matrices, costs in KL, to second order.
 
-Each is the second moment of gradients sampled from the teacher's own softmax, like the output factor of K-FAC
-(Martens and Grosse, 2015). With them a block trained by itself spends its few bits on the directions that later
-layers read, and not on those that are merely large.
+One backward pass through the teacher, a block at a time, carries gradients that are sampled from its own softmax.
+Their second moments are Fisher matrices, like the output factor of K-FAC (Martens and Grosse, 2015). With them the
+bits go to the directions that later layers read, and not to those that are merely large.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from jobs.qat.batches import Batch, States
 from jobs.qat.gguf.layout import Slot
-from jobs.qat.network import Network
+from jobs.qat.gguf.rotation import EMBEDDING
+from jobs.qat.network import Hook, Linear, Network
+from jobs.qat.training.prices import Curvature
+from jobs.qat.training.setup import Training
 from shared.logs import track
 from shared.model.losses import logit_chunks
-from shared.run.checkpoints import scratch_tensor
-from shared.training.distributed import all_reduce_sum
+from shared.run.checkpoints import load_checkpoint, save_checkpoint
+from shared.training.distributed import all_reduce_sum, any_rank
 
+LARGEST_SAVED = 2**28  # bytes of a block's Fisher matrices; larger ones are measured again from the saved gradients
 
-def probe_gradients(
-    teacher: Network, batches: Sequence[Batch], layers: list[int], scratch: Path, seed: int
-) -> list[Tensor]:
-    """Gradients at the layers' outputs whose second moments are the Fisher matrices: [layer, position] by batch."""
-    last, generator = teacher.depth - 1, torch.Generator(teacher.compute.device).manual_seed(seed)
-    sizes = [len(layers) * batch.ids.numel() for batch in batches]
-    kept = scratch_tensor(scratch, (sum(sizes), teacher.config.hidden_size), torch.bfloat16).split(sizes)
-    states = States(teacher, batches, scratch).advance_to(layers[0] + 1)
-    for batch, buffer in zip(track(batches, "Measuring sensitivity"), kept, strict=True):
-        first = states[batch].clone().requires_grad_()
-        outputs = {layers[0]: first} | teacher.run_from(layers[0] + 1, first, {*layers, last})
-        normed = teacher.normed(batch.at_scored(outputs[last]))
-        probe = _softmax_probe(normed.detach(), teacher.head, batch.is_local, generator)
-        gradients = torch.autograd.grad(normed, [outputs[layer] for layer in layers], probe)
-        buffer.copy_(torch.stack(gradients).view_as(buffer))
-    return [buffer.unflatten(0, (len(layers), -1)) for buffer in kept]
-
-
-def _softmax_probe(normed: Tensor, head: Tensor, own: Tensor, generator: torch.Generator) -> Tensor:
-    """A random gradient whose covariance is the Fisher matrix of the softmax, diag(p) - p p^T."""
-    probe, part = torch.empty_like(normed), slice(0, 0)
-    for mine in (own[chunk] for chunk in logit_chunks(len(own), head)):
-        part = slice(part.stop, part.stop + int(mine.sum()))
-        p = (normed[part].to(head.dtype) @ head.T).softmax(-1, dtype=torch.float32)
-        # Drawn for the whole batch, so that a token gets the same noise however many ranks there are.
-        noise = torch.randn(len(mine), len(head), generator=generator, device=p.device)
-        noise = (noise if mine.all() else noise[mine.nonzero()[:, 0].to(p.device)]).mul_(p.sqrt())
-        probe[part] = noise.sub_(p.mul_(noise.sum(-1, keepdim=True))).to(head.dtype) @ head
-    return probe
+Calls = list[tuple[str, int, Tensor, Tensor]]  # each linear call's parameter, expert, input and output
 
 
 @dataclass(frozen=True)
@@ -64,39 +41,158 @@ class Sensitivity:
         return weights.index_fill_(0, batch.scored.to(weights.device), 1.0)
 
 
-def measure_block(teacher_states: States, gradients: dict[Batch, Tensor], slots: Sequence[Slot]) -> Sensitivity:
-    """Carry the gradients at a block's output back through the teacher's block that the states stand before."""
-    teacher, layer = teacher_states.network, teacher_states.layer
-    device = teacher.compute.device
-    block, weights = teacher.skeleton.model.layers[layer], teacher.block(layer)
-    matrices = {slot.name: torch.zeros(slot.shape[0], slot.shape[0], device=device) for slot in slots}
+def measure_teacher(training: Training) -> dict[str, Tensor]:
+    """Return `imatrix/`, `prices/` and, for tables, `hessian/` by tensor, and cache each trained block's sensitivity."""
+    if not training.plan.layers:
+        return {}
+    saved = training.saved("statistics")
+    layers = itertools.dropwhile(lambda layer: training.saved(f"layer-{layer}"), training.plan.layers)
+    [lacks_some] = any_rank(not all(load_checkpoint(training.cache_file(f"fisher-{layer}")) for layer in list(layers)))
+    if saved and not lacks_some:
+        return saved[0]
+    statistics = _sweep(training)
+    if saved:  # the types were chosen by those
+        return saved[0]
+    training.save("statistics", statistics)
+    return statistics
+
+
+def _sweep(training: Training) -> dict[str, Tensor]:
+    teacher, plan, batches = training.teacher, training.plan, training.probed_batches
+    tables = [slot for slot in teacher.layer_slots(None, "table") if slot.name in plan.fresh]
+    first = 0 if tables or plan.budget else plan.layers[0]
+    states, inputs, statistics = States(teacher, batches, training.run.cache), {}, {}
+    for layer in track(range(teacher.depth), "Measuring the inputs"):
+        if layer >= first:
+            inputs[layer] = states.fork(batches)
+        statistics |= _advance_with_imatrix(states)
+
+    head = Curvature(teacher.head_slot, teacher.compute.device, two_sided=False, priced=True)
+    generator = torch.Generator(teacher.compute.device).manual_seed(training.settings.seed)
+    for batch in track(batches, "Sampling gradients"):  # from here on, `states` holds the gradients
+        states[batch] = _probe_head(teacher, batch, states[batch], generator, head)
+    teacher.release_head()
+    tokens = sum(batch.answer_tokens for batch in batches)
+    for layer in track(range(teacher.depth - 1, first - 1, -1), "Measuring sensitivity"):
+        gradients = {batch: states[batch].to("cpu", copy=True) for batch in batches}
+        slots = teacher.layer_slots(layer, "matrix")
+        is_small = sum(4 * slot.shape[-2] ** 2 for slot in slots) <= LARGEST_SAVED
+        is_measured = plan.budget or (layer in plan.layers and is_small)
+        curvatures = _curvatures(teacher, slots if is_measured else [], priced=bool(plan.budget))
+        sensitivity = _measure_block(inputs.pop(layer), gradients, curvatures, carried=states)
+        for slot in slots if plan.budget else ():
+            statistics[f"prices/{slot.name}"] = curvatures[slot.name].prices(teacher) / tokens
+        if layer in plan.layers:
+            own = {"fisher": sensitivity.fisher, "prompt_weight": sensitivity.prompt_weight} | sensitivity.matrices
+            sampled = {str(number): each.bfloat16() for number, each in enumerate(gradients.values())}
+            save_checkpoint(training.cache_file(f"fisher-{layer}"), own if is_small else sampled)
+        teacher.release_blocks(layer)
+
+    for slot in teacher.layer_slots(None, "table") if tables or plan.budget else ():
+        table = head if slot is teacher.head_slot else Curvature(slot, teacher.compute.device, False, priced=True)
+        for batch in batches if slot.name == EMBEDDING else ():
+            scale = teacher.embed(batch.ids).norm() / teacher.rows(slot, batch.ids.flatten()).norm()
+            table.add_look_ups(scale * states[batch].flatten(0, 1))
+        table.sum_over_ranks()
+        statistics |= {f"hessian/{slot.name}": table.hessian[0], f"prices/{slot.name}": table.prices(teacher) / tokens}
+    return {name: tensor.cpu() for name, tensor in statistics.items()}
+
+
+def _advance_with_imatrix(states: States) -> dict[str, Tensor]:
+    """Advance by a layer, and return the mean squares of each matrix's inputs [experts or 1, width], as llama-imatrix."""
+    slots, device = states.network.layer_slots(states.layer, "matrix"), states.network.compute.device
+    # The last column counts the tokens.
+    sums = {slot.parameter: torch.zeros(slot.experts or 1, slot.width + 1, device=device) for slot in slots}
+
+    def add(batch: Batch, parameter: str, expert: int, x: Tensor, linear: Linear) -> Tensor:
+        squares = torch.nn.functional.pad(x.flatten(0, -2).float().square(), (0, 1), value=1)
+        is_token = batch.mask.to(device).view(-1, 1) if len(sums[parameter]) == 1 else 1
+        sums[parameter][expert] += (squares * is_token).sum(0)
+        return linear(x)
+
+    states.advance_to(states.layer + 1, lambda batch: partial(add, batch))
+    all_reduce_sum(*sums.values())
+    means = {name: (each[:, :-1] / each[:, -1:]).nan_to_num(1) for name, each in sums.items()}
+    return {f"imatrix/{slot.name}": slot.inputs_to_file(means[slot.parameter]).clone() for slot in slots}
+
+
+def _recording(calls: Calls) -> Hook:
+    def record(parameter: str, expert: int, x: Tensor, linear: Linear) -> Tensor:
+        calls.append((parameter, expert, x.detach(), linear(x)))
+        return calls[-1][-1]
+
+    return record
+
+
+def _probe_head(teacher: Network, batch: Batch, final: Tensor, generator: torch.Generator, head: Curvature) -> Tensor:
+    """A random gradient at the last layer's output. At the logits, its covariance is diag(p) - p p^T."""
+    gradient, scored, done = torch.zeros_like(final), batch.scored.to(final.device), 0
+    for is_local in (batch.is_local[chunk] for chunk in logit_chunks(batch.answer_tokens, teacher.head)):
+        # Drawn for the whole batch, so that a token gets the same noise however many ranks there are.
+        noise = torch.randn(len(is_local), len(teacher.head), generator=generator, device=final.device)
+        positions = scored[done : done + int(is_local.sum())]
+        done += len(positions)
+        if not len(positions):
+            continue
+        calls: Calls = []
+        hidden = final.flatten(0, 1)[positions].requires_grad_()
+        logits = teacher.logits(hidden, hook=_recording(calls))
+        probs = logits.detach().softmax(-1)
+        noise = (noise if is_local.all() else noise[is_local.nonzero()[:, 0].to(final.device)]).mul_(probs.sqrt())
+        noise.sub_(probs.mul_(noise.sum(-1, keepdim=True)))
+        gradient.flatten(0, 1)[positions], at_head = torch.autograd.grad(logits, [hidden, calls[0][-1]], noise)
+        head.add(calls[0][2][0].float(), at_head[0].float())
+    return gradient
+
+
+def _curvatures(teacher: Network, slots: Sequence[Slot], priced: bool) -> dict[str, Curvature]:
+    return {slot.name: Curvature(slot, teacher.compute.device, not slot.experts, priced) for slot in slots}
+
+
+def block_sensitivity(training: Training, teacher_states: States) -> Sensitivity:
+    """Of the block that the states stand before."""
+    teacher, layer = training.teacher, teacher_states.layer
+    saved = load_checkpoint(training.cache_file(f"fisher-{layer}"))
+    assert saved
+    if "fisher" in saved[0]:
+        tensors = {name: tensor.to(teacher.compute.device) for name, tensor in saved[0].items()}
+        return Sensitivity(tensors.pop("fisher"), tensors.pop("prompt_weight"), tensors)
+    gradients = {batch: saved[0][str(number)] for number, batch in enumerate(training.probed_batches)}
+    return _measure_block(teacher_states, gradients, _curvatures(teacher, teacher.layer_slots(layer, "matrix"), False))
+
+
+def _measure_block(
+    inputs: States, gradients: dict[Batch, Tensor], curvatures: dict[str, Curvature], carried: States | None = None
+) -> Sensitivity:
+    """Carry the gradients at a block's output back through it: into `curvatures`, and at its input into `carried`."""
+    teacher, layer, device = inputs.network, inputs.layer, inputs.network.compute.device
+    weights, by_parameter = teacher.block(layer), defaultdict(list)
+    for curvature in curvatures.values():
+        by_parameter[curvature.slot.parameter].append(curvature)
     fisher = torch.zeros(teacher.config.hidden_size, teacher.config.hidden_size, device=device)
     scored_energy = fisher.new_zeros(())
-    outputs: dict[torch.nn.Module, Tensor] = {}
-    modules = [block.get_submodule(slot.module) for slot in slots]
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(lambda module, _, made: outputs.update({module: made})))
-        for batch, stored in gradients.items():
-            result = teacher.run_block(layer, weights, teacher_states[batch].clone().requires_grad_(bool(slots)))
-            gradient = stored.to(device).float().view_as(result)
-            relative = gradient * result.detach().norm(dim=-1, keepdim=True)
-            scored_energy += batch.at_scored(relative).square().sum()
-            _add_outer_products(fisher, relative)
-            if slots:
-                inner = torch.autograd.grad(result, [outputs[module] for module in modules], gradient)
-                for output_fisher, part in zip(matrices.values(), inner, strict=True):
-                    _add_outer_products(output_fisher, part.float())
+    for batch, stored in gradients.items():
+        calls: Calls = []
+        hidden, gradient = inputs[batch].clone().requires_grad_(), stored.to(device).float()
+        result = teacher.run_block(layer, weights, hidden, _recording(calls) if curvatures else None)
+        at_input, *inner = torch.autograd.grad(result, [hidden, *(call[-1] for call in calls)], gradient)
+        if carried:
+            carried[batch] = at_input
+        for (parameter, expert, x, _), at_output in zip(calls, inner, strict=True):
+            for curvature in by_parameter[parameter]:
+                own = curvature.slot.own_outputs(at_output).flatten(0, -2).float()
+                curvature.add(x.flatten(0, -2).float(), own, expert, hidden.shape[1])
+        relative = gradient * result.detach().norm(dim=-1, keepdim=True)
+        scored_energy += batch.at_scored(relative).square().sum()
+        others = relative[:, 1:].flatten(0, 1)  # position 0 is an attention sink
+        fisher.addmm_(others.T, others)
 
-    all_reduce_sum(fisher, scored_energy, *matrices.values())
+    all_reduce_sum(fisher, scored_energy)
+    for curvature in curvatures.values():
+        curvature.sum_over_ranks()
     scored = sum(batch.answer_tokens for batch in gradients)
     prompt = max(1, sum(batch.tokens for batch in gradients) - scored)
     total, scored_mean = fisher.trace().clamp_min(1e-30), scored_energy.clamp_min(1e-30) / scored
     prompt_weight = ((total - scored_energy) / prompt / scored_mean).clamp(0.1, 1)
+    matrices = {name: each.fisher for name, each in curvatures.items() if each.fisher.numel()}
     return Sensitivity(fisher * (scored_mean / total), prompt_weight, matrices)
-
-
-def _add_outer_products(total: Tensor, gradient: Tensor) -> None:
-    # Position 0 is an attention sink, whose norm can be a thousand times the others'.
-    others = gradient[:, 1:].flatten(0, 1)
-    total.addmm_(others.T, others)

@@ -4,58 +4,63 @@ Codes get their gradients by the straight-through estimator (Bengio et al., 2013
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from jobs.qat.gguf import codecs
-from jobs.qat.gguf.codecs import Ternary
+from jobs.qat.gguf.codecs import Quantised
+from jobs.qat.gguf.container import Packed
+from jobs.qat.gguf.grids import GRIDS, Grid
 from jobs.qat.gguf.layout import Slot
 from jobs.qat.models import Student
 from shared.training.distributed import all_reduce_sum
 
-_LATENT_LIMIT = 1.5  # keeps a latent within one code's width of a threshold, so that it can always come back
+_LATENT_MARGIN = 0.5  # keeps a latent within one code's width of a threshold, so that it can always come back
 
 
 class _StraightThrough(torch.autograd.Function):
     """Rounds to a code going forward, and passes the gradient back as if it had not."""
 
     @staticmethod
-    def forward(ctx: object, latent: Tensor) -> Tensor:
-        return latent.round().clamp_(-1, 1)
+    def forward(ctx: object, latent: Tensor, grid: Grid) -> Tensor:
+        return grid.nearest(latent)
 
     @staticmethod
-    def backward(ctx: object, gradient: Tensor) -> Tensor:
-        return gradient
+    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 class Trainable:
     """Scales and norm gains, and the codes of those matrices that are given latents.
 
-    Scales and gains are trained as the logarithm of a factor, and latents in units of their scale, so one
-    learning rate for each suits every model. Codes without latents stay packed.
+    Each block's scale and each gain is trained as the logarithm of a factor, and latents in units of their scale, so
+    one learning rate for each suits every model. Codes without latents stay packed.
     """
 
     def __init__(self, student: Student, slots: Iterable[Slot], latents: dict[str, Tensor] | None = None) -> None:
         self._student = student
-        self._start: dict[str, Tensor] = {}
-        for slot in slots:
-            packed = student.packed(slot.name)
-            self._start[slot.name] = codecs.unpack(packed).scales if packed.type.ternary else codecs.decode(packed)
-        self.factors = {name: torch.zeros_like(start, requires_grad=True) for name, start in self._start.items()}
+        self._start = {slot.name: student.tensors[slot.name] for slot in slots}
+        self.factors = {}
+        for name, packed in self._start.items():
+            blocks = len(packed.data), packed.shape[-1] // packed.type.group, 1
+            shape = blocks if packed.type in GRIDS else packed.shape
+            self.factors[name] = torch.zeros(shape, device=student.compute.device, requires_grad=True)
         self.latents = {name: latent.float().requires_grad_() for name, latent in (latents or {}).items()}
 
-    def _value(self, name: str) -> Ternary | Tensor:
-        scaled = self._start[name] * self.factors[name].exp()
-        if name in self.latents:
-            return Ternary(_StraightThrough.apply(self.latents[name]), scaled)
-        if self._student.tensors[name].type.ternary:
-            return Ternary(codecs.unpack(self._student.packed(name)).codes.float(), scaled)
-        return scaled
+    def _packed_start(self, name: str) -> Packed:
+        return replace(self._start[name], data=self._start[name].data.to(self._student.compute.device))
 
     def _weight(self, name: str) -> Tensor:
-        value = self._value(name)
-        return value.weight() if isinstance(value, Ternary) else value
+        packed, factors = self._packed_start(name), self.factors[name].exp()
+        if packed.type not in GRIDS:
+            return codecs.decode(packed) * factors
+        codes, scales, offsets = codecs.unpack(packed)
+        if name in self.latents:
+            codes = _StraightThrough.apply(self.latents[name], GRIDS[packed.type])
+        factors = factors.repeat_interleave(scales.shape[1] // factors.shape[1], 1)
+        return Quantised(codes, scales * factors, None if offsets is None else offsets * factors).weight()
 
     @property
     def overrides(self) -> dict[str, Callable[[], Tensor]]:
@@ -78,16 +83,22 @@ class Trainable:
             group["lr"] = group["peak_lr"] * rate
         optimizer.step()
         optimizer.zero_grad()
-        for latent in self.latents.values():
-            latent.detach().clamp_(-_LATENT_LIMIT, _LATENT_LIMIT)
+        for name, latent in self.latents.items():
+            grid = GRIDS[self._start[name].type]
+            latent.detach().clamp_(grid.lowest - _LATENT_MARGIN, grid.highest + _LATENT_MARGIN)
 
     @torch.no_grad()
     def packed(self) -> dict[str, Tensor]:
         """The present state as the bytes of each tensor."""
         data = {}
-        for name in self.factors:
-            value, kind = self._value(name), self._student.tensors[name].type
-            data[name] = (codecs.pack(value, kind) if isinstance(value, Ternary) else codecs.encode(value, kind)).data
+        for name, factors in self.factors.items():
+            packed = self._packed_start(name)
+            if name in self.latents:
+                packed = codecs.with_codes(packed, GRIDS[packed.type].nearest(self.latents[name]))
+            if packed.type in GRIDS:
+                data[name] = codecs.rescaled(packed, factors.exp()).data
+            else:
+                data[name] = codecs.encode(self._weight(name), packed.type).data
         return data
 
 

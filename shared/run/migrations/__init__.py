@@ -35,6 +35,9 @@ def open_stored_run(folder: Path) -> StoredRun | None:
     document = read_json_or_empty(folder / RECORD)
     version = document.pop("format", None)
     try:
+        if document["job"] == "qat" and "built_in_share" not in document["settings"]:
+            document["settings"]["built_in_share"] = 0.0  # until then, --data was all that qat trained on
+            document.get("defaults", []).append("built_in_share")
         if version == RUN_FORMAT:
             return StoredRun(folder, RunRecord(**document))
         if version == 2:
@@ -89,7 +92,7 @@ def _samples(job: str, settings: dict[str, Any]) -> dict[str, str]:
 def _open_format_1(folder: Path, document: dict[str, Any]) -> StoredRun:
     job, settings = document["job"], document["settings"]
     table = yaml.safe_load((_FORMAT_1 / "defaults.yaml").read_bytes())[job]
-    values = table["always"] | (table["student"] if settings.get("student") else {})
+    values = {"built_in_share": 0.0} | table["always"] | (table["student"] if settings.get("student") else {})
     values |= table["smoke"] if settings["smoke"] else {}
     defaults = [name for name, value in settings.items() if value == values[name]]
 

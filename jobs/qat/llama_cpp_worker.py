@@ -1,0 +1,67 @@
+"""Runs or quantises a GGUF file in llama.cpp. It is a process of its own because llama.cpp aborts on a bad file.
+
+Usage: llama_cpp_worker.py run|quantize MODEL FOLDER. It reads FOLDER/request.json, and writes its results there.
+"""
+
+import ctypes
+import json
+import re
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def run(model: str, request: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Save the logits of each row's last `kept` tokens, split `texts`, and answer a `chat`."""
+    from llama_cpp import Llama
+
+    context, threads = max(map(len, request["rows"])) + 256, request["threads"]
+    options = {"n_ctx": context, "n_threads": threads, "n_threads_batch": threads, "n_gpu_layers": -1}
+    logits, reply = [], dict[str, Any]()
+    with closing(Llama(model, logits_all=True, verbose=True, **options)) as llama:
+        for ids, kept in zip(request["rows"], request["kept"], strict=True):
+            llama.eval(ids)
+            logits.append(llama.scores[len(ids) - kept : len(ids)].copy())
+            llama.reset()
+        reply["ids"] = [llama.tokenize(text.encode(), False, special=True) for text in request.get("texts", ())]
+        if request.get("chat"):
+            chat: Any = llama.create_chat_completion(request["chat"], temperature=0, max_tokens=request["new_tokens"])
+            reply["prompt"] = llama.input_ids[: chat["usage"]["prompt_tokens"]].tolist()
+            reply["answer"] = chat["choices"][0]["message"]["content"]
+    np.save(folder / "logits.npy", np.concatenate(logits))
+    return reply
+
+
+def quantize(model: str, request: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Do what llama-quantize does for each of the `file_types`, and return the type that each tensor gets.
+
+    It writes `output` if there is one. `types` overrides the mix by tensor name.
+    """
+    import llama_cpp
+
+    means = dict(np.load(folder / "imatrix.npz"))
+    imatrix = [(name.encode(), np.ctypeslib.as_ctypes(each.reshape(-1)), each.size) for name, each in means.items()]
+    overrides = [(f"^{re.escape(name)}$".encode(), kind) for name, kind in request["types"].items()]
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.nthread, params.dry_run = request["threads"], not request["output"]
+    params.imatrix = (llama_cpp.llama_model_imatrix_data * (len(imatrix) + 1))(*imatrix) if imatrix else None
+    params.tt_overrides = (llama_cpp.llama_model_tensor_override * (len(overrides) + 1))(*overrides)
+    log: list[bytes] = []
+    callback = llama_cpp.llama_log_callback(lambda _, text, __: log.append(text) or sys.stderr.buffer.write(text))
+    llama_cpp.llama_log_set(callback, ctypes.c_void_p(0))
+    reply = {}
+    for name, params.ftype in request["file_types"].items():
+        if llama_cpp.llama_model_quantize(model.encode(), request["output"].encode(), ctypes.byref(params)):
+            sys.exit(1)
+        reply[name] = dict(re.findall(r"\] (\S+) +- \[.* MiB \((\w+)\)", b"".join(log).decode(errors="replace")))
+        log.clear()
+    return reply
+
+
+if __name__ == "__main__":
+    task, place = {"run": run, "quantize": quantize}[sys.argv[1]], Path(sys.argv[3])
+    result = task(sys.argv[2], json.loads((place / "request.json").read_bytes()), place)
+    (place / "reply.json").write_text(json.dumps(result))

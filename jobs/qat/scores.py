@@ -1,0 +1,66 @@
+"""Scoring students against the teacher, on the device and from their decoded weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from jobs.qat.batches import Batch, States
+from jobs.qat.network import Network
+from jobs.qat.settings import spaced_layers
+from jobs.qat.training.objective import token_kl
+from shared.logs import track
+from shared.model.losses import logit_chunks, relative_distance
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A student against the teacher, over answer tokens."""
+
+    kl: float
+    kl_p99: float
+    agreement: float  # of the top tokens
+    distances: list[float]  # the mean relative hidden-state distance after each layer
+
+    def figures(self) -> dict[str, float]:
+        return {"kl": self.kl, "kl_p99": self.kl_p99, "agreement": self.agreement}
+
+    def metrics(self, distance_layers: int, alpha: float) -> dict[str, float]:
+        taps = spaced_layers(len(self.distances), distance_layers)
+        distance = sum(self.distances[layer] for layer in taps) / len(taps)
+        return self.figures() | {"distance": distance, "objective": self.kl + alpha * distance}
+
+
+@torch.no_grad()
+def evaluate(
+    teacher: Network, students: Mapping[str, Network], parts: Mapping[str, list[Batch]], scratch: Path, label: str
+) -> dict[str, dict[str, Scores]]:
+    """Score all students on each part of the data, in one pass over the teacher's layers."""
+    batches = [batch for own in parts.values() for batch in own]
+    targets = States(teacher, batches, scratch)
+    states = {name: States(student, batches, scratch) for name, student in students.items()}
+    distances = torch.zeros(len(parts), len(students), teacher.depth, device=teacher.compute.device)
+    for layer in track(range(teacher.depth), label):
+        targets.advance_to(layer + 1)
+        for number, own in enumerate(states.values()):
+            own.advance_to(layer + 1)
+            for total, part in zip(distances[:, number, layer], parts.values(), strict=True):
+                total += sum(batch.at_scored(relative_distance(own[batch], targets[batch])).sum() for batch in part)
+
+    scores: dict[str, dict[str, Scores]] = {part: {} for part in parts}
+    for number, (name, student) in enumerate(students.items()):
+        for total, (part, own_batches) in zip(distances[:, number], parts.items(), strict=True):
+            kls, agrees = [], []
+            for batch in own_batches:
+                hidden, target = batch.at_scored(states[name][batch]), batch.at_scored(targets[batch])
+                for chunk in logit_chunks(len(hidden), student.head):
+                    logits, teacher_logits = student.logits(hidden[chunk]), teacher.logits(target[chunk])
+                    kls.append(token_kl(logits, teacher_logits))
+                    agrees.append(logits.max(-1).indices == teacher_logits.max(-1).indices)
+            kl, agreement = torch.cat(kls), torch.cat(agrees).float().mean().item()
+            means = (total / len(kl)).tolist()
+            scores[part][name] = Scores(kl.mean().item(), kl.quantile(0.99).item(), agreement, means)
+        student.release_head()
+    teacher.release_head()
+    return scores

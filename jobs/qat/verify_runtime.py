@@ -1,0 +1,166 @@
+"""llama.cpp as the file's consumer: whether it computes, from the file alone, what this job does from the config."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jobs.qat import runtime
+from jobs.qat.gguf.container import Gguf
+from jobs.qat.gguf.vocabulary import TEMPLATE, TOKENS
+from jobs.qat.models import Student, Teacher
+from jobs.qat.network import Linear, Network
+from jobs.qat.runtime import Interpreter, LlamaCppError
+from jobs.qat.stock import Stock
+from jobs.qat.training.objective import token_kl
+from shared.data.examples import Example
+from shared.errors import InputError
+from shared.model.loading import ModelSource
+from shared.model.losses import logit_chunks
+from shared.run.report import Check, Report, Table
+
+_SHORT_TOKENS, _FIRST_TOKENS = 512, 64
+_LONG_ROW, _LONG_TOKENS = 2048, 128
+_SAMPLE_TEXT = "Don't panic:  12345 crêpes cost $67.80 in Zürich (東京 too)!\n\ndef f(x):\n    return x**2"
+_CHAT = [{"role": "user", "content": "What is the capital of France?"}]
+# llama.cpp rounds activations to 8 bits, which moves a damaged model more than a sound one. A wrong layout or
+# an ignored rotation gives a gap far beyond this.
+_GAP_FLOOR, _GAP_PER_KL, _GAP_PER_ROUNDING = 0.02, 0.1, 2
+
+
+def check_loads(python: Interpreter, file: Gguf, scratch: Path) -> Check:
+    """Check that llama.cpp gives finite logits, for a file that has no teacher to be compared with."""
+    if isinstance(python, str):
+        return Check("llama_cpp", "skipped", python)
+    try:
+        logits, _ = runtime.run_in_llama_cpp(python, file, {"rows": [[0, 1]]}, scratch)
+    except LlamaCppError as error:
+        return Check("llama_cpp", "failed", str(error))
+    return Check.at_most("llama_cpp", int((~logits.isfinite()).sum()), 0, "logits from llama.cpp that are not finite")
+
+
+def _token_kls(network: Network, states: Tensor, logits: Tensor) -> Tensor:
+    """KL(network || logits) for each token, from its last layer's `states`."""
+    parts = logit_chunks(len(states), network.head)
+    return torch.cat([token_kl(logits[part].to(states.device), network.logits(states[part])) for part in parts])
+
+
+def _rounding_kl(student: Student, rows: list[list[int]], kept: int, states: Tensor) -> float:
+    """How far the student moves when each matrix's inputs are rounded to 8 bits, in blocks of its type's size."""
+    groups: dict[str, int] = {}
+
+    def rounding(parameter: str, _: int, x: Tensor, linear: Linear) -> Tensor:
+        blocks = x.unflatten(-1, (-1, groups[parameter]))
+        steps = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+        return linear(((blocks / steps).round() * steps).flatten(-2))
+
+    hidden = [student.embed(torch.tensor([ids])) for ids in rows]
+    for layer in range(student.depth):
+        slots, weights = student.layer_slots(layer, "matrix"), student.block(layer)
+        groups |= {slot.parameter: student.tensors[slot.name].type.group for slot in slots}
+        hidden = [student.run_block(layer, weights, each, rounding) for each in hidden]
+    return _token_kls(student, states, student.logits(torch.cat([each[0, -kept:] for each in hidden]))).mean().item()
+
+
+def _check_gap(name: str, student: Student, rows: list[list[int]], logits: Tensor, kl: float, where: str) -> Check:
+    states = torch.cat([student.final_states(torch.tensor(ids)) for ids in rows])[-len(logits) :]
+    gap, limit = _token_kls(student, states, logits).mean().item(), _GAP_FLOOR + _GAP_PER_KL * min(kl, 1.0)
+    if gap > limit and any(packed.type.group == 256 for packed in student.tensors.values()):
+        limit += _GAP_PER_ROUNDING * _rounding_kl(student, rows, len(logits), states)
+    return Check.at_most(name, gap, limit, f"KL from our evaluation of the file to llama.cpp's, {where}")
+
+
+def _tokenizer_request(file: Gguf, tokenizer: Any) -> dict[str, Any]:
+    if tokenizer is None or TOKENS not in file.metadata:
+        return {}
+    has_chat, end = bool(TEMPLATE in file.metadata and tokenizer.chat_template), tokenizer.eos_token or ""
+    return {"texts": [end * has_chat + _SAMPLE_TEXT + end], "chat": _CHAT * has_chat}
+
+
+def _check_tokenizer(request: dict[str, Any], reply: dict[str, Any], tokenizer: Any) -> Check:
+    faulty = [
+        "a sample text"
+        for text, ids in zip(request["texts"], reply["ids"], strict=True)
+        if ids != tokenizer.encode(text, add_special_tokens=False)
+    ]
+    if request["chat"]:
+        wanted = tokenizer.apply_chat_template(request["chat"], add_generation_prompt=True)["input_ids"]
+        faulty += ["a chat prompt"] * (reply["prompt"] != wanted)
+    outcome = f"does not split {faulty[0]}" if faulty else "splits text and chats"
+    return Check.that("llama_cpp_tokenizer", not faulty, f"llama.cpp {outcome} as the teacher's tokenizer does")
+
+
+@torch.no_grad()
+def require_runs(stock: Stock, source: ModelSource, ids: list[int]) -> None:
+    """Refuse, before any training, a model whose unquantised file llama.cpp does not run as transformers does."""
+    python, base, teacher, scratch, ids = (
+        stock.python,
+        stock.base,
+        stock.teacher.exact(),
+        stock.cache,
+        ids[:_FIRST_TOKENS],
+    )
+    request = {"rows": [ids], "new_tokens": 1} | _tokenizer_request(base, source.tokenizer)
+    try:
+        logits, reply = runtime.run_in_llama_cpp(python, base, request, scratch)
+        gap = _token_kls(teacher, teacher.final_states(torch.tensor(ids)), logits).mean().item()
+        problem = "" if gap <= _GAP_FLOOR else f"llama.cpp computes something else, at a KL of {gap:.2g}"
+        if not problem and "texts" in request:
+            check = _check_tokenizer(request, reply, source.tokenizer)
+            problem = check.detail if check.status == "failed" else ""
+    except LlamaCppError as error:
+        problem = str(error)
+    if problem:
+        raise InputError(
+            f"A GGUF file cannot express --model {source.name}, even unquantised: {problem}. Compare its config and "
+            "its tokenizer with those of the model that it was made from."
+        )
+
+
+@torch.no_grad()
+def check_runtime(
+    report: Report,
+    python: Interpreter,
+    student: Student,
+    teacher: Teacher,
+    source: ModelSource,
+    examples: list[Example],
+    scratch: Path,
+) -> None:
+    """Compare llama.cpp's logits and tokens with this job's, and add its KL and a chat. Reads `kl_after`."""
+    if isinstance(python, str):
+        report.checks.append(Check("llama_cpp", "skipped", python))
+        return
+    rows, is_scored = [], list[bool]()
+    for example in examples:
+        if len(is_scored) < _SHORT_TOKENS:
+            rows.append(example.ids[:-1][: _SHORT_TOKENS - len(is_scored)])
+            is_scored += example.is_answer[1:][: len(rows[-1])]
+    length = min(_LONG_ROW, student.config.max_position_embeddings)
+    long_row = list(itertools.islice(itertools.cycle([each for example in examples for each in example.ids]), length))
+    kept = [*map(len, rows), min(_LONG_TOKENS, length)]
+    request = {"rows": [*rows, long_row], "kept": kept, "new_tokens": 64}
+    request |= _tokenizer_request(student.file, source.tokenizer)
+    try:
+        logits, reply = runtime.run_in_llama_cpp(python, student.file, request, scratch)
+    except LlamaCppError as error:
+        report.checks.append(Check("llama_cpp", "failed", str(error)))
+        return
+
+    (short, long), kl = logits.split([len(is_scored), kept[-1]]), report.metrics["kl_after"]
+    report.checks.append(_check_gap("llama_cpp", student, rows, short, kl, f"over {len(short)} tokens"))
+    report.checks.append(_check_gap("llama_cpp_long", student, [long_row], long, kl, f"near position {length:,}"))
+    student.release_head()
+    if any(is_scored):
+        states = torch.cat([teacher.final_states(torch.tensor(ids)) for ids in rows])
+        report.metrics["kl_llama_cpp"] = (
+            _token_kls(teacher, states, short)[torch.tensor(is_scored).bool()].mean().item()
+        )
+        teacher.release_head()
+    if "texts" in request:
+        report.checks.append(_check_tokenizer(request, reply, source.tokenizer))
+    if reply.get("answer") is not None:
+        chat = [[_CHAT[0]["content"], reply["answer"]]]
+        report.tables.append(Table("A chat in llama.cpp", ["question", "answer"], chat))
