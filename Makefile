@@ -45,7 +45,8 @@ pipeline-bench: pipeline-draft
 $(STEPS): $(VENV)/.jobs
 	@exec $(BIN)/python -m tools.pipeline $(@:pipeline-%=%)
 
-install: $(VENV)/.jobs ## Build the virtual environment; other targets do so on first use
+install: $(VENV)/.jobs ## Build the virtual environment and fetch llama.cpp's converter; the jobs do so on first use
+	$(BIN)/python -m shared.engines.converter
 
 install-tests: $(VENV)/.dev $(VENV)/.llama-cpp-wheel
 
@@ -99,6 +100,7 @@ $(VENV)/.jobs: pyproject.toml constraints.txt | $(VENV)/.launcher
 
 $(VENV)/.dev: $(VENV)/.jobs
 	$(INSTALL) --editable '.[dev]'
+	$(BIN)/python -m shared.engines.converter
 	@touch $@
 
 # The wheel is kept outside the checkout. Building it needs no torch, so `make -j` does that beside the other installs.

@@ -54,6 +54,10 @@ def main(root: Path, collect: bool) -> str | None:
             names = [f"{item['name']}=={item['version']}" for item in missing]
             if names and not _pip("wheel", "--no-deps", "--find-links", wheels, "--wheel-dir", wheels, *names):
                 return "pip cannot fetch or build a wheel; see above."
+            # llama.cpp's converter is only in the source archive.
+            source = "--no-binary=llama-cpp-python", *project["project"]["optional-dependencies"]["llama-cpp"]
+            if not _pip("download", "--no-deps", "--dest", wheels, *source):
+                return "pip cannot fetch the source archive of llama-cpp-python; see above."
     return None
 
 

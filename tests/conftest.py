@@ -9,12 +9,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from shared.logs import configure_logging
 from shared.model.tiny import save_tiny_model
 from shared.run.report import Check
 from tests.helpers import (
-    MODELS,
+    GGUF_MODELS,
     QUICK_BENCH,
     QUICK_DRAFT,
     QUICK_QAT,
@@ -97,7 +98,7 @@ def test_data():
 def tiny_model(tmp_path_factory):
     @functools.cache
     def build(name="llama", **sizes):
-        return save_tiny_model(tmp_path_factory.mktemp(name), MODELS[name][0], **MODELS[name][1] | sizes)
+        return save_tiny_model(tmp_path_factory.mktemp(name), GGUF_MODELS[name][0], **GGUF_MODELS[name][1] | sizes)
 
     return build
 
@@ -192,3 +193,15 @@ def folded_qwen35(test_data, tmp_path_factory):
     for name, path in files.items():
         path.write_bytes(base64.b64decode(vector[f"gguf_{name}"]["base64"]))
     return vector, files
+
+
+@pytest.fixture
+def bonsai_like(qat, tmp_path):
+    """As with Ternary Bonsai 1.7B: a teacher, a student that has YaRN and fewer embedding rows, and its own model."""
+    sizes = narrow("qwen3") | {"tie_word_embeddings": True}
+    teacher = save_tiny_model(tmp_path / "teacher", "qwen3", vocab_size=576, **sizes)
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    own = save_tiny_model(tmp_path / "own", "qwen3", rope_parameters=yarn, **sizes)
+    weights = load_file(teacher / "model.safetensors")
+    save_file({name: weight[:512].clone() for name, weight in weights.items()}, own / "model.safetensors")
+    return teacher, qat("student", model=own, block_tokens=128, steps=0) / "model.gguf", own

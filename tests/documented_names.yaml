@@ -12,9 +12,9 @@ qat:
   flags: >
     layers student convert format rest rotate ternary-embeddings alpha distance-layers sensitivity-tokens block-tokens
     block-epochs steps end-to-end-code-lr validation-rows eval-rows other-data other-rows max-kl max-length batch-tokens
-    gpus nodes node-rank leader wait-minutes
+    gpus nodes node-rank leader wait-minutes size bits built-in-share
   values: >
-    LAYERS=7,8 LAYERS=0-3,9 ROTATE=0 ROTATE=1 LLAMA_CPP=0 STUDENT=a.gguf+CONVERT=1+FORMAT=q2_0 FORMAT=pq2_0 FORMAT=tq2_0 CONFIG=smollm2-cpu
+    SIZE=5GB BITS=3.5 FORMAT=q4_k_m FORMAT=iq4_xs FORMAT=f16 LAYERS=7,8 LAYERS=0-3,9 ROTATE=0 ROTATE=1 LLAMA_CPP=0 STUDENT=a.gguf+CONVERT=1+FORMAT=q2_0 FORMAT=pq2_0 FORMAT=tq2_0 CONFIG=smollm2-cpu
     CONFIG=bonsai-27b
   negated: rotate llama-cpp
   files: model.gguf

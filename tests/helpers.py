@@ -19,10 +19,12 @@ from safetensors.torch import load_file
 
 from jobs.__main__ import main
 from jobs.qat.gguf import container
-from jobs.qat.models import Student
+from jobs.qat.gguf.converter import find_layout
+from jobs.qat.models import Student, Teacher
 from shared.data.sources import SAMPLES
 from shared.model.devices import Compute
 from shared.model.loading import open_model
+from shared.model.weights import open_weights
 
 ROOT = Path(__file__).resolve().parent.parent
 CPU = Compute(torch.device("cpu"), torch.float32)
@@ -40,12 +42,47 @@ HYBRID = {
         "mrope_section": [3, 3, 2],
     },
 }
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"rope_theta": 1e4, "original_max_position_embeddings": 64}
 MODELS = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "qwen35": ("qwen3_5_text", HYBRID),
+}
+_MULTIPLIERS = {"embedding_multiplier": 3, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 2}
+_EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+# The further families that qat quantises. Each has what Llama's block does not.
+GGUF_MODELS = MODELS | {
+    "mistral": ("mistral", {}),
+    "phi": ("phi", {"num_key_value_heads": 4}),
+    "phi3": ("phi3", {"pad_token_id": 0}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "layer_types": ["sliding_attention", "full_attention"],
+            "sliding_window": 8,
+            "query_pre_attn_scalar": 64,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "granite": ("granite", _MULTIPLIERS),
+    "granite4": (
+        "granitemoehybrid",
+        _MULTIPLIERS
+        | {
+            "layer_types": ["attention"] * 2,
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 256,
+            "position_embedding_type": "rope",
+            "tie_word_embeddings": True,
+        },
+    ),
+    "gpt_neox": ("gpt_neox", {"num_key_value_heads": 4}),
+    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"moe_intermediate_size": 256, "norm_topk_prob": True}),
+    "mixtral": ("mixtral", _EXPERTS),
 }
 # For whole runs, whose time goes into loops over columns and tiles. 64 is the narrowest that a ternary format holds.
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
@@ -60,6 +97,7 @@ QUICK_QAT = {
     "eval_rows": 8,
     "validation_rows": 4,
     "other_rows": 0,
+    "built_in_share": 0,
     "samples": 0,
 }
 QUICK_SFT = {"device": "cpu", "dtype": "fp32", "max_steps": 4, "batch_size": 6, "lr": 1e-3, "samples": 0}
@@ -230,14 +268,19 @@ def failed_checks(folder):
     return {name for name, status in statuses(folder).items() if status == "failed"}
 
 
+def open_teacher(model, compute=CPU):
+    source = open_model(str(model))
+    return Teacher(source, open_weights(source), find_layout(source, with_vocabulary=False), compute)
+
+
 def open_student(path, model):
-    return Student(container.read(path), open_model(str(model)).config, CPU)
+    source = open_model(str(model))
+    return Student(container.read(path), source.config, find_layout(source, with_vocabulary=False), CPU)
 
 
 @torch.no_grad()
 def logits_of(network, ids):
-    last = network.depth - 1
-    return network.normed(network.run_from(0, network.embed(torch.tensor([ids])), {last})[last][0]) @ network.head.T
+    return network.logits(network.final_states(torch.tensor(ids)))
 
 
 def rewrite(source, target, metadata=(), tensors=()):

@@ -1,1 +1,1 @@
-"""Distil a model into a ternary GGUF that llama.cpp runs."""
+"""Quantise a model into the best GGUF of a given size, down to ternary."""

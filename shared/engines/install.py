@@ -90,7 +90,7 @@ def building(folder: Path) -> Iterator[bool]:
         is_new = not built_python(folder)
         if is_new:
             shutil.rmtree(folder, ignore_errors=True)
-            _run(sys.executable, "-m", "venv", folder)
+            run_installer(sys.executable, "-m", "venv", folder)
         yield is_new
         (folder / _STAMP).touch()
 
@@ -110,14 +110,14 @@ def _install_for_cpu(engine: str, folder: Path) -> None:
 
 
 def pip(folder: Path, *arguments: str | Path) -> None:
-    _run(folder / "bin/python", "-m", "pip", "--disable-pip-version-check", *arguments)
+    run_installer(folder / "bin/python", "-m", "pip", "--disable-pip-version-check", *arguments)
 
 
 def pip_install(folder: Path, *arguments: str | Path) -> None:
     pip(folder, "install", "--no-compile", *arguments)
 
 
-def _run(*command: str | Path) -> None:
+def run_installer(*command: str | Path) -> None:
     process = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     if process.returncode:
         raise OutsideError(f"The installation failed. Check the network and the disk.\n{process.stdout[-2000:]}")

@@ -2,11 +2,9 @@ import pytest
 import torch
 
 from jobs.qat import generation
-from jobs.qat.models import Teacher
 from shared.model.devices import choose_compute
 from shared.model.generation import stock_generate
-from shared.model.loading import open_model
-from tests.helpers import MODELS, report_of, statuses, strop
+from tests.helpers import GGUF_MODELS, MODELS, open_teacher, report_of, statuses, strop
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -21,12 +19,19 @@ def test_the_gpu_does_as_well_as_the_cpu(qat, tiny_model, name, dtype):
     assert gpu["kl_after"] == pytest.approx(cpu["kl_after"], rel=0.25)
 
 
+@pytest.mark.parametrize("name", GGUF_MODELS)
+def test_a_file_of_a_given_size_beats_stock(qat, tiny_model, name):
+    pytest.importorskip("llama_cpp")
+    folder = qat(model=tiny_model(name), bits=4.5, device="cuda", dtype="auto", batch_tokens=512, block_tokens=2048)
+    assert statuses(folder)["beats_stock"] == "passed"
+
+
 def test_refining(qat, finished_qat):
     assert statuses(qat(student=finished_qat / "model.gguf", device="cuda", dtype="auto"))["untouched"] == "passed"
 
 
 def test_blocks_that_do_not_fit_are_streamed_while_generating(tiny_model, tmp_path, monkeypatch):
-    teacher, answers = Teacher(open_model(str(tiny_model())), choose_compute("cuda", "fp32")), []
+    teacher, answers = open_teacher(tiny_model(), choose_compute("cuda", "fp32")), []
     for share in (0.7, 0.0):
         monkeypatch.setattr(generation, "_GPU_SHARE", share)
         with generation.assembled(teacher, tmp_path) as model:

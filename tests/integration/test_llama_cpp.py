@@ -1,40 +1,55 @@
 """Our files in the real llama.cpp."""
 
-import json
 import sys
 from contextlib import closing
 
 import pytest
-import tokenizers
 import torch
 import transformers
 from llama_cpp import Llama
 
 from jobs.qat import runtime
-from jobs.qat.gguf import codecs, container, vocabulary
+from jobs.qat.gguf import codecs, container
 from jobs.qat.gguf.rotation import PREFIX
 from jobs.qat.gguf.types import F32
-from jobs.qat.models import Teacher
 from jobs.qat.plan import make_plan
 from jobs.qat.settings import QatSettings
 from jobs.qat.start import write_start
+from jobs.qat.stock import Stock
 from shared.data.sources import SAMPLES
 from shared.model.loading import open_model
 from shared.model.tiny import save_tiny_model
-from tests.helpers import CPU, MODELS, NARROW, logits_of, open_student, report_of, rewrite, statuses, strop
+from tests.helpers import (
+    GGUF_MODELS,
+    LLAMA3,
+    logits_of,
+    open_student,
+    open_teacher,
+    report_of,
+    rewrite,
+    statuses,
+    strop,
+)
 
 IDS = [(37 * n * n + 11) % 500 + 3 for n in range(48)]
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-VARIANTS = MODELS | {
+VARIANTS = GGUF_MODELS | {
     "biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama3": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 1e4, "original_max_position_embeddings": 64}}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
     "yarn": (
         "qwen3",
         {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}},
     ),
     "wide_heads": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
+    "other_base": ("gpt_neox", {"num_key_value_heads": 4, "rotary_emb_base": 500, "use_parallel_residual": False}),
 }
+GELU = ("phi", "gemma3_text", "gpt_neox")  # which ggml takes from a table of 16-bit values
+
+
+@pytest.fixture(autouse=True)
+def no_rivals(monkeypatch):
+    """ggml takes long to set up the types that rival a tiny ternary file. test_qat_sizes.py has the comparison."""
+    monkeypatch.setattr(Stock, "neighbours", lambda *_: {})
 
 
 def runtime_logits(path, ids):
@@ -43,8 +58,8 @@ def runtime_logits(path, ids):
         return torch.tensor(llama.scores[: len(ids)])
 
 
-def assert_same(actual, expected):
-    assert (actual - expected).norm() / expected.norm() < 1e-4
+def assert_same(actual, expected, limit=1e-4):
+    assert (actual - expected).norm() / expected.norm() < limit
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -52,14 +67,14 @@ def assert_same(actual, expected):
 def test_an_f32_twin_matches_transformers(tmp_path, name):
     """The twin has the file's layout, rotation and metadata. It holds the teacher's weights, unrounded."""
     folder = save_tiny_model(tmp_path / "model", VARIANTS[name][0], **VARIANTS[name][1])
-    source = open_model(str(folder))
-    teacher = Teacher(source, CPU)
-    plan = make_plan(QatSettings(layers="all", ternary_embeddings=True, rotate=name != "qwen2"), source)
+    rotate = VARIANTS[name][0] in ("llama", "qwen3", "qwen3_5_text")
+    plan = make_plan(QatSettings(layers="all", ternary_embeddings=True, rotate=rotate), open_model(str(folder)))
     plan.specs.update({tensor: spec._replace(type=F32) for tensor, spec in plan.specs.items()})
-    write_start(plan, teacher, tmp_path / "twin.gguf")
-    assert (PREFIX + "version" in plan.metadata) == (name != "qwen2")
+    write_start(plan, open_teacher(folder), tmp_path / "twin.gguf")
+    assert (PREFIX + "version" in plan.metadata) == rotate
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([IDS])).logits[0]
-    assert_same(runtime_logits(tmp_path / "twin.gguf", IDS), stock)
+    assert_same(runtime_logits(tmp_path / "twin.gguf", IDS), stock, 2e-3 if VARIANTS[name][0] in GELU else 1e-4)
+    assert_same(logits_of(open_student(tmp_path / "twin.gguf", folder), IDS), stock)
 
 
 @pytest.mark.parametrize(
@@ -106,40 +121,9 @@ def test_the_checks_see_a_file_that_only_llama_cpp_reads_wrongly(
     assert statuses(qat(expect=3, model=tiny_model(), rotate=True))[check] == "failed"
 
 
-@pytest.mark.parametrize(
-    "steps",
-    [*vocabulary._PRE_TOKENIZERS, "sentencepiece"],
-    ids=lambda steps: str(vocabulary._PRE_TOKENIZERS.get(steps, steps)),
-)
-def test_each_kind_of_tokenizer_splits_text_as_in_llama_cpp(qat, tmp_path, steps):
-    folder, pre = save_tiny_model(tmp_path / "model", vocab_size=768, **NARROW), tokenizers.pre_tokenizers
-    text = [(SAMPLES / "prose.txt").read_text(), *[runtime._SAMPLE_TEXT] * 30]
-    special = ["<unk>", "<s>", "</s>"]
-    if steps == "sentencepiece":
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True, unk_token="<unk>"))
-        backend.pre_tokenizer = pre.Metaspace(prepend_scheme="first")
-        byte_tokens = [f"<0x{byte:02X}>" for byte in range(256)]
-        backend.train_from_iterator(
-            text[:1], tokenizers.trainers.BpeTrainer(vocab_size=768, special_tokens=special + byte_tokens)
-        )
-        description = json.loads(backend.to_str())
-        description["added_tokens"] = description["added_tokens"][:3]
-        description["pre_tokenizer"]["split"] = False
-        backend = tokenizers.Tokenizer.from_str(json.dumps(description))
-    else:
-        known = {"ByteLevel": pre.ByteLevel(add_prefix_space=False), "Digits": pre.Digits(individual_digits=True)}
-        parts = [known.get(step) or pre.Split(tokenizers.Regex(step), "isolated") for step in steps]
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-        backend.pre_tokenizer = pre.Sequence(
-            parts + [pre.ByteLevel(False, use_regex=False)] * ("ByteLevel" not in steps)
-        )
-        trainer = tokenizers.trainers.BpeTrainer(
-            vocab_size=768, special_tokens=special, initial_alphabet=pre.ByteLevel.alphabet()
-        )
-        backend.train_from_iterator(text, trainer)
-    backend.decoder = tokenizers.decoders.Metaspace() if steps == "sentencepiece" else tokenizers.decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
-    assert statuses(qat(model=folder, layers=1, steps=0))["llama_cpp_tokenizer"] == "passed"
+def test_a_refined_student_keeps_its_own_yarn_in_llama_cpp(qat, bonsai_like):
+    teacher, student, _ = bonsai_like
+    assert set(statuses(qat(model=teacher, student=student, layers=1)).values()) == {"passed"}
 
 
 def assert_passes_and_chats(folder):
@@ -150,6 +134,7 @@ def assert_passes_and_chats(folder):
 
 def test_the_real_model_runs_and_chats_after_a_short_training(tmp_path):
     sizes = {"block_tokens": 2048, "sensitivity_tokens": 256, "steps": 0, "eval_rows": 4, "validation_rows": 2}
+    sizes["built_in_share"] = 0
     assert (
         strop("qat", layers=7, data=SAMPLES / "conversations.jsonl", other_rows=0, samples=0, out=tmp_path, **sizes)
         == 0

@@ -7,14 +7,13 @@ import torch
 
 from benchmarks.peak import measure
 from jobs.qat.generation import assembled
-from jobs.qat.models import Teacher
 from jobs.qat.plan import make_plan
 from jobs.qat.settings import QatSettings
 from jobs.qat.start import write_start
 from shared.model.devices import free_memory, keeping_freed_memory
 from shared.model.loading import open_model
 from shared.model.tiny import save_tiny_model
-from tests.helpers import CPU, flags, open_student, private_bytes, report_of
+from tests.helpers import flags, open_student, open_teacher, private_bytes, report_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SIZES = {"hidden_size": 512, "intermediate_size": 1280}
@@ -60,7 +59,7 @@ def growth_over_all_layers(file, model):
 def test_freed_blocks_do_not_pile_up_in_the_heap(tmp_path):
     model = save_tiny_model(tmp_path / "model", num_hidden_layers=64, **SIZES)
     source = open_model(str(model))
-    write_start(make_plan(QatSettings(layers="0,1"), source), Teacher(source, CPU), tmp_path / "start.gguf")
+    write_start(make_plan(QatSettings(layers="0,1"), source), open_teacher(model), tmp_path / "start.gguf")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         growth = fresh.submit(growth_over_all_layers, tmp_path / "start.gguf", model).result()
     print(growth)

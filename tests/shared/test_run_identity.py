@@ -73,7 +73,7 @@ def test_another_part_of_a_hub_data_set_makes_another_run(draft, monkeypatch, ca
     ("job", "owner", "function", "settings", "output"),
     [
         ("sft", Trainer, "step", {"template": "alpaca"}, "model"),
-        ("qat", blocks, "initialise_block", {"data": None, "max_new_tokens": 2, "other_rows": 1}, "model.gguf"),
+        ("qat", blocks, "solve_block", {"data": None, "max_new_tokens": 2, "other_rows": 1}, "model.gguf"),
         ("draft", Answers, "add", {"stages": "regenerate"}, "regenerated.jsonl"),
     ],
 )

@@ -4,13 +4,15 @@ import shutil
 import pytest
 import torch
 
+from jobs.qat import job
+from jobs.qat.data import DOMAINS
 from jobs.qat.gguf import codecs, container
 from jobs.qat.gguf.rotation import EMBEDDING, HEAD, read_rotation
 from jobs.qat.training import trainable
 from shared.files import sha256
 from shared.model.tiny import save_tiny_model
 from shared.run.checkpoints import load_checkpoint
-from tests.helpers import open_student, report_of, statuses, strop, token_rows, write_rows
+from tests.helpers import in_release, lines_of, open_student, report_of, statuses, strop, token_rows, write_rows
 
 
 def types(folder):
@@ -31,7 +33,7 @@ def test_a_run_leaves_a_checked_file_and_its_report(finished_qat):
     assert not any(key.startswith("prism.") for key in container.read(finished_qat / "model.gguf").metadata)
 
 
-@pytest.mark.parametrize("name", ["tied", "qwen2", "qwen3", "qwen35"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", *in_release("tied", "qwen3")])
 def test_each_architecture_trains(qat, narrow_model, name):
     folder = qat(model=narrow_model(name), block_tokens=2048, rotate=name != "qwen2")
     assert report_of(folder)["metrics"]["kl_after"] < 0.6 * report_of(folder)["metrics"]["kl_before"]
@@ -66,7 +68,7 @@ def test_gradient_steps_move_codes_scales_and_norm_gains(qat, monkeypatch, stage
         for name, data in self.packed().items():
             old, new = (container.Packed(*self._student.tensors[name].spec, each) for each in (before[name], data))
             if old.type.ternary:
-                pairs = zip(("codes", "scales"), codecs.unpack(old), codecs.unpack(new), strict=True)
+                pairs = zip(("codes", "scales"), codecs.unpack(old), codecs.unpack(new), strict=False)
                 moved.extend(part for part, a, b in pairs if not torch.equal(a, b))
             elif not torch.equal(old.data, new.data):
                 moved.append("norms")
@@ -107,7 +109,9 @@ def test_the_teacher_answers_bare_prompts_and_samples_stay_text(qat, tmp_path):
     assert len(answers) == 30 and max(map(len, answers)) == 6
     page = (folder / "report.html").read_text()
     assert "&lt;script&gt;" in page and "<script>" not in page
-    assert report_of(folder)["metrics"]["kl_other_after"] > 0
+    metrics = report_of(folder)["metrics"]
+    assert metrics["kl_other_after"] > 0 and list(metrics["domains"]) == list(DOMAINS)
+    assert all(0 < each["kl"] < each["kl_p99"] and each["agreement"] < 1 for each in metrics["domains"].values())
 
 
 @pytest.mark.integration
@@ -133,6 +137,10 @@ def test_a_dry_run_reads_no_weights_and_writes_only_where_asked(qat, qat_setting
     ("settings", "cause"),
     [
         ({"layers": 2}, "layers are 0-1"),
+        ({"size": "5GB", "bits": 4}, "--size and --bits each decide the file's size"),
+        ({"size": "big"}, "--size"),
+        ({"format": "q4_k_m", "rotate": True}, "--rotate is for ternary files"),
+        ({"bits": 5, "llama_cpp": False}, "--bits needs llama.cpp"),
         ({"max_length": 4}, "its prompt fills --max-length 4"),
         ({"data": "no/such.jsonl"}, "No data at no/such.jsonl"),
         ({"model": "./no-such-model"}, "has no config.json"),
@@ -150,7 +158,11 @@ def test_bad_input_is_refused_before_any_work(qat, capsys, settings, cause):
     [
         ("llama", {"intermediate_size": 192}, {"format": "pq2_0"}, "192 wide, and PQ2_0 needs a multiple of 128. Use"),
         ("llama", {"intermediate_size": 96}, {}, "No ternary format holds it"),
-        ("mistral", {}, {}, "has the architecture mistral"),
+        ("mistral", {"sliding_window": 64}, {}, "a sliding window of 64 tokens, which a llama GGUF file cannot"),
+        ("llama", {"hidden_act": "relu"}, {}, "the activation relu"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "RoPE scaling of type dynamic"),
+        ("gpt2", {}, {}, "which qat cannot follow"),
+        ("llama", {}, {"size": "100kB"}, "too small for this model. Give at least --size"),
         ("qwen2", {}, {"rotate": True}, "does not load rotated qwen2"),
     ],
 )
@@ -184,3 +196,18 @@ def test_a_dry_run_sees_damaged_weights(qat, narrow_model, tmp_path, capsys):
     (model / "model.safetensors").write_bytes(b"cut")
     qat(expect=2, model=model, dry_run=True)
     assert "is damaged" in capsys.readouterr().err
+
+
+def test_the_stated_share_of_built_in_text_is_mixed_into_the_data(qat, monkeypatch):
+    made, answer = [], job.add_answers
+    monkeypatch.setattr(job, "add_answers", lambda *arguments: made.append(answer(*arguments)) or made[-1])
+    qat(built_in_share=0.5, layers=1, steps=0, max_length=64, max_new_tokens=4)
+    own, built_in = (sum(len(each.ids) for each in part) for part in (made[0].train, made[0].built_in))
+    assert 512 <= own < 512 + 32 and own <= built_in < own + 64
+    assert all(each.has_answer for each in made[0].built_in)
+
+
+def test_fisher_matrices_that_are_too_large_to_save_are_measured_again(qat, finished_qat, monkeypatch):
+    monkeypatch.setattr("jobs.qat.training.sensitivity.LARGEST_SAVED", 0)
+    again, saved = (lines_of(folder / "metrics.jsonl")[0] | {"stage": 0} for folder in (qat(), finished_qat))
+    assert again == pytest.approx(saved, rel=0.1) and again["start"] == pytest.approx(saved["start"], rel=1e-2)

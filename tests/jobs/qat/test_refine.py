@@ -9,18 +9,19 @@ import transformers
 from jobs.qat import job, verify
 from jobs.qat.gguf import codecs, container
 from jobs.qat.gguf.container import Packed
+from jobs.qat.gguf.layout import join_rows
 from jobs.qat.gguf.rotation import read_rotation
 from jobs.qat.gguf.types import F32, OLD_Q2_0, PQ2_0, PTQ1_0, Q2_0
-from jobs.qat.models import Student
 from jobs.qat.verify_student import TEACHER_SAMPLE
 from shared.files import sha256
 from shared.model.tiny import save_tiny_model
 from tests.helpers import (
-    CPU,
     HYBRID,
+    LLAMA3,
     NARROW,
     in_release,
     logits_of,
+    open_student,
     report_of,
     rewrite,
     signal_at,
@@ -29,6 +30,7 @@ from tests.helpers import (
     token_rows,
     write_rows,
 )
+from tests.published import changed_copy
 
 
 def vector_config():
@@ -40,11 +42,12 @@ def vector_config():
 @pytest.fixture(scope="module")
 def vector_teacher(folded_qwen35, tmp_path_factory):
     """A teacher of which the recorded file is a rough copy: its own weights, with noise."""
-    student = Student(container.read(folded_qwen35[1]["pq2_0"]), vector_config(), CPU)
     model, folder = transformers.AutoModelForCausalLM.from_config(vector_config()), tmp_path_factory.mktemp("teacher")
+    vector_config().save_pretrained(folder)
+    student = open_student(folded_qwen35[1]["pq2_0"], folder)
     torch.manual_seed(0)
     for slot in student.slots.values():
-        weight = student.weight(slot)
+        weight = join_rows([slot], [student.rows(slot)])
         noise = 0.5 * weight.std() * torch.randn_like(weight) if slot.role == "matrix" else 0
         name = slot.parameter if slot.layer is None else f"model.layers.{slot.layer}.{slot.parameter}"
         model.get_parameter(name).data.copy_(weight + noise)
@@ -59,9 +62,9 @@ def differing(first, second):
 
 
 @pytest.mark.parametrize("kind", ["q2_0", "pq2_0"])
-def test_the_recorded_qwen35_gives_its_recorded_logits(folded_qwen35, kind):
+def test_the_recorded_qwen35_gives_its_recorded_logits(folded_qwen35, vector_teacher, kind):
     vector, files = folded_qwen35
-    logits = logits_of(Student(container.read(files[kind]), vector_config(), CPU), vector["token_ids"])
+    logits = logits_of(open_student(files[kind], vector_teacher), vector["token_ids"])
     torch.testing.assert_close(logits, torch.tensor(vector["logits_transformers_5_27_float32"]), atol=2e-5, rtol=0)
 
 
@@ -111,8 +114,8 @@ def test_held_out_rows_can_fail_a_refinement_and_never_change_its_file(qat, tmp_
 
     def worse_after(*arguments):
         scores = evaluate(*arguments)
-        if "after" in scores:  # the held-out rows, and not the validation rows
-            scores["after"] = replace(scores["after"], kl=1.01 * scores["before"].kl)
+        if "after" in scores[""]:  # the held-out rows, and not the validation rows
+            scores[""]["after"] = replace(scores[""]["after"], kl=1.01 * scores[""]["before"].kl)
         return scores
 
     monkeypatch.setattr(verify, "evaluate", worse_after)
@@ -141,7 +144,8 @@ def test_tensors_that_mainline_merges_are_refined_in_place(qat, narrow_model, tm
     ("config", "cause"),
     [
         ({"num_hidden_layers": 3}, "llama.block_count is 2, and the teacher's is 3"),
-        ({"vocab_size": 640}, "vocab_size is 512"),
+        ({"vocab_size": 520, "eos_token_id": 515}, "vocab_size is 512"),
+        ({"rope_parameters": LLAMA3}, "lacks the teacher's RoPE factors"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}, "rope.freq_base"),
         ({"model_type": "qwen3"}, "general.architecture is llama"),
     ],
@@ -186,7 +190,7 @@ def test_a_file_that_is_all_trained_is_told_from_an_unrelated_teacher(qat, folde
 
 def as_ptq1_0(packed):
     """An independent packer: five base-3 digits a byte, in runs of 16 and 8 bytes, then four in each of 2 bytes."""
-    codes, scales = codecs.unpack(packed)
+    codes, scales, _ = codecs.unpack(packed)
     parts = []
     for run, size in zip((codes.long() + 1).split([80, 40, 8], -1), (16, 8, 2), strict=True):
         digits = run.unflatten(-1, (-1, size))
@@ -229,3 +233,12 @@ def test_ternary_layers_that_get_worse_in_a_coarser_format_fail(qat, tiny_model)
     settings = {"model": tiny_model(), "layers": 1, "steps": 0}
     folder = qat(expect=3, student=qat("fine", **settings) / "model.gguf", format="tq2_0", block_tokens=1, **settings)
     assert statuses(folder)["kl_student"] == "failed"
+
+
+def test_a_student_with_its_own_yarn_and_without_the_teachers_padding_is_refined(qat, bonsai_like):
+    teacher, student, its_own_model = bonsai_like
+    ids, plain = list(range(3, 60)), changed_copy(teacher, student.parent / "plain", vocab_size=512)
+    torch.testing.assert_close(*(logits_of(open_student(student, each), ids) for each in (its_own_model, plain)))
+    folder = qat(model=teacher, student=student, layers=1, data=None, max_new_tokens=8)
+    metrics = report_of(folder)["metrics"]
+    assert metrics["kl_after"] < metrics["kl_before"] and statuses(folder)["untouched"] == "passed"

@@ -46,7 +46,7 @@ def test_answers_and_finished_layers_are_not_made_twice(qat, tmp_path, monkeypat
     settings = {"data": data, "max_new_tokens": 4, "answer_batch": 11}
     unbroken = qat("unbroken", **settings)
     answered = signal_at(monkeypatch, Decoder, "generate", 2, signal.SIGTERM)
-    initialised = signal_at(monkeypatch, blocks, "initialise_block", 2, signal.SIGTERM)
+    initialised = signal_at(monkeypatch, blocks, "solve_block", 2, signal.SIGTERM)
     for code in (143, 143, 0):
         folder = qat(expect=code, **settings)
     assert (len(answered), len(initialised)) == (3 + 1, 2 + 1)
@@ -54,7 +54,7 @@ def test_answers_and_finished_layers_are_not_made_twice(qat, tmp_path, monkeypat
 
 
 def test_a_cut_off_checkpoint_is_made_again(qat, finished_qat, monkeypatch, capsys):
-    signal_at(monkeypatch, blocks, "initialise_block", 2, signal.SIGTERM)
+    signal_at(monkeypatch, blocks, "solve_block", 2, signal.SIGTERM)
     saved = qat(expect=143) / "checkpoint/layer-0.safetensors"
     saved.write_bytes(saved.read_bytes()[:-100])
     assert report_of(qat())["outputs"] == report_of(finished_qat)["outputs"]

@@ -11,15 +11,15 @@ from jobs.qat.settings import QatSettings
 from shared.errors import InputError
 from shared.model.loading import open_model
 from shared.model.stock import check_against_stock
-from tests.helpers import CPU, in_release, logits_of, open_student, report_of
+from tests.helpers import CPU, in_release, logits_of, open_student, open_teacher, report_of
 from tests.published import changed_copy, save_published
 
 IDS = list(range(3, 40))
 
 
 def scaled_embedding(patch):
-    embed = Teacher.embed
-    patch.setattr(Teacher, "embed", lambda self, ids: 1.02 * embed(self, ids))
+    look_up = Teacher.look_up
+    patch.setattr(Teacher, "look_up", lambda self, ids: 1.02 * look_up(self, ids))
 
 
 def other_rope(patch):
@@ -33,8 +33,8 @@ def other_rope(patch):
     patch.setattr(network, "build_skeleton", faulty)
 
 
-def no_final_norm(patch):
-    patch.setattr(Teacher, "normed", lambda _, hidden: hidden)
+def no_final_gains(patch):
+    patch.setattr(Teacher, "outer_weights", lambda *_: {"model.norm.weight": torch.ones(64)})
 
 
 def embedding_as_head(patch):
@@ -43,13 +43,18 @@ def embedding_as_head(patch):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [(scaled_embedding, "embedding"), (other_rope, "RoPE"), (no_final_norm, "final norm"), (embedding_as_head, "head")],
+    [
+        (scaled_embedding, "embedding"),
+        (other_rope, "RoPE"),
+        (no_final_gains, "final norm"),
+        (embedding_as_head, "head"),
+    ],
 )
 def test_a_teacher_that_differs_from_stock_transformers_is_refused(narrow_model, monkeypatch, fault, cause):
     fault(monkeypatch)
     source = open_model(str(narrow_model()))
     with pytest.raises(InputError, match=f"first in [^:]*{cause}"):
-        check_against_stock(source, False, [IDS], Teacher(source, CPU).activations, CPU)
+        check_against_stock(source, False, [IDS], open_teacher(narrow_model()).activations, CPU)
 
 
 def test_the_job_compares_before_it_makes_a_folder(qat, monkeypatch, capsys):
@@ -62,7 +67,7 @@ def test_a_head_of_its_own_is_used_though_the_config_says_tied(qat, finished_qat
     folder = qat(model=model)
     assert report_of(folder)["metrics"]["kl_after"] == pytest.approx(report_of(finished_qat)["metrics"]["kl_after"])
     head = AutoModelForCausalLM.from_pretrained(model).lm_head.weight
-    torch.testing.assert_close(open_student(folder / "model.gguf", model).head, head, atol=2e-3, rtol=0)
+    torch.testing.assert_close(open_student(folder / "model.gguf", narrow_model()).head, head, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kind", in_release("llava", "qwen3_5"))

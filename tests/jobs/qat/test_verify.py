@@ -2,17 +2,18 @@
 
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from jobs.qat import runtime
+from jobs.qat import runtime, verify, verify_runtime
 from jobs.qat.gguf import container
 from jobs.qat.models import Student
-from shared.engines import llama_cpp
+from jobs.qat.stock import Stock, interpolate
+from shared.engines import converter, llama_cpp
 from shared.engines.install import cache_folder
-from shared.model.tiny import tiny_tokenizer
 from tests.helpers import NARROW, failed_checks, logits_of, open_student, planting, report_of, rewrite, statuses, strop
 
 NAME = "blk.1.ffn_down.weight"
@@ -81,28 +82,65 @@ def test_a_file_that_beats_plain_rounding_and_is_still_poor_fails_by_default(qat
     assert failed_checks(qat(expect=3, model=sensitive, steps=0)) == {"max_kl"}
 
 
-def crash(logits, ids):
+def crash(logits):
     raise runtime.LlamaCppError("llama.cpp does not run the file: bad tensor")
+
+
+def wrong_from(start, end):
+    return lambda logits: torch.cat([logits[:start], 10 * logits[start:end].roll(1, 1), logits[end:]])
 
 
 @pytest.mark.parametrize(
     ("check", "fault"),
     [
-        planting("llama_cpp", lambda logits, ids: (10 * logits.roll(1, 1), ids), id="other logits"),
+        planting("llama_cpp", wrong_from(0, -128), id="other logits"),
         planting("llama_cpp", crash, id="does not load"),
-        planting("llama_cpp_tokenizer", lambda logits, ids: (logits, ids[1:]), id="other ids"),
+        planting("llama_cpp_long", wrong_from(-128, 10**6), id="other logits at long positions"),
     ],
 )
 def test_a_runtime_that_reads_the_file_otherwise_fails(trained_qat, qat_settings, monkeypatch, check, fault):
     def faulty_runtime(_, file, request, __):
         student = open_student(file.path, qat_settings["model"])
-        logits = torch.cat([logits_of(student, ids) for ids in request["rows"]])
-        logits, ids = fault(logits, tiny_tokenizer().encode(request["text"]))
-        return logits, {"ids": ids}
+        rows = zip(request["rows"], request["kept"], strict=True)
+        return fault(torch.cat([logits_of(student, ids)[-kept:] for ids, kept in rows])), {}
 
     monkeypatch.setattr(runtime, "find_llama_cpp", lambda: Path(sys.executable))
     monkeypatch.setattr(runtime, "run_in_llama_cpp", faulty_runtime)
+    monkeypatch.setattr(verify_runtime, "_tokenizer_request", lambda *_: {})
+    monkeypatch.setattr(Stock, "neighbours", lambda *_: {})
     assert failed_checks(trained_qat(expect=3)) == {check}
+
+
+@pytest.mark.plants("beats_stock")
+def test_a_file_that_is_no_better_than_stock_fails(trained_qat, qat_settings, monkeypatch):
+    """The rival is the result itself with a little less error, and the plan says that the file is not ternary."""
+    compare = verify.compare_with_stock
+
+    def against_a_better_one(report, plan, stock):
+        better = {name: (file, replace(scores, kl=0.99 * scores.kl)) for name, (file, scores) in stock.items()}
+        compare(report, replace(plan, ternary=None), better)
+
+    monkeypatch.setattr(runtime, "find_llama_cpp", lambda: Path(sys.executable))
+    monkeypatch.setattr(verify_runtime, "check_runtime", lambda *_: None)
+    monkeypatch.setattr(
+        Stock, "neighbours", lambda self, _: {"x": container.read(self.cache.parent / "candidate.gguf")}
+    )
+    monkeypatch.setattr(verify, "compare_with_stock", against_a_better_one)
+    assert failed_checks(trained_qat(expect=3)) == {"beats_stock"}
+
+
+@pytest.mark.plants("size")
+def test_a_file_that_is_a_byte_too_large_fails(trained_qat, finished_qat, monkeypatch):
+    check, budget = verify.check_result, (finished_qat / "model.gguf").stat().st_size - 1
+    monkeypatch.setattr(
+        verify, "check_result", lambda file, plan, *rest: check(file, replace(plan, budget=budget), *rest)
+    )
+    assert failed_checks(trained_qat(expect=3)) == {"size"}
+
+
+def test_stocks_kl_is_interpolated_in_its_logarithm():
+    assert interpolate([(100, 0.4), (200, 0.1)], 150) == pytest.approx(0.2)
+    assert interpolate([(100, 0.4)], 90) == 0.4
 
 
 @pytest.mark.plants("llama_cpp")
@@ -130,6 +168,7 @@ def test_llama_cpp_is_installed_on_first_use_or_the_summary_says_why_not(
     trained_qat, tmp_path, monkeypatch, capsys, can_build
 ):
     wheels = cache_folder() / "wheels"
+    monkeypatch.setattr(converter, "_IN_IMAGES", converter.install())
     monkeypatch.setenv("STROP_CACHE", str(tmp_path / "cache"))
     if can_build:  # the wheel is there, as `make llama-cpp` leaves it; test-release compiles one
         shutil.copytree(wheels, tmp_path / "cache/wheels")

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from jobs.qat.gguf import container
 from jobs.qat.gguf.container import Value
+from jobs.qat.gguf.converter import find_layout
 from jobs.qat.verify_student import check_match
 from shared.errors import InputError
 from shared.model.loading import open_model
-from tests.helpers import open_student
 
 SCALARS = st.integers() | st.floats() | st.booleans() | st.text(max_size=4)
 KEYS = ["general.architecture", "llama.block_count", "llama.attention.head_count_kv", "llama.rope.scaling.type"]
@@ -18,11 +18,11 @@ KEYS = ["general.architecture", "llama.block_count", "llama.attention.head_count
 @pytest.fixture(scope="module")
 def match(finished_qat, narrow_model):
     file, teacher = container.read(finished_qat / "model.gguf"), open_model(str(narrow_model()))
-    slots = open_student(file.path, narrow_model()).slots
+    layout = find_layout(teacher)
 
     def match(values):
         metadata = file.metadata | {key: Value(item, b"") for key, item in values.items()}
-        check_match(replace(file, metadata=metadata), teacher, slots)
+        check_match(replace(file, metadata=metadata), teacher, layout)
 
     match({})
     return match
