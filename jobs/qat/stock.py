@@ -95,7 +95,7 @@ class Stock:
         return container.read(path)
 
     def write_start(self, plan: Plan, name: str | None, path: Path) -> None:
-        """Write ggml's rounding under the plan's metadata: in the format `name`, or in the types that suit the budget."""
+        """Write ggml's rounding with the plan's metadata, in the format `name` or in the types that suit the budget."""
         types = None
         if plan.budget:
             slots = [slot for slot in self.layout.slots.values() if slot.role in ("matrix", "table")]

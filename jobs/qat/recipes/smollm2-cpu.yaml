@@ -7,3 +7,4 @@ steps: 90
 validate_every: 30
 validation_rows: 16
 recompute: false
+built_in_share: 0  # at two bits, a model this small has room for one domain

@@ -11,7 +11,7 @@ from jobs.qat.gguf.grids import GRIDS
 from jobs.qat.gguf.layout import Slot
 from jobs.qat.gguf.types import ERRORS, TensorType, candidates
 from jobs.qat.network import Network
-from jobs.qat.training.rounding import damped, damped_fisher, damped_hessian
+from jobs.qat.training.rounding import add_outer_products, damped, damped_fisher, damped_hessian, symmetric
 from shared.training.distributed import all_reduce_sum
 
 # On a CPU, llama.cpp rounds a matrix's inputs to 8 bits, with one scale for as many as the type has in a block.
@@ -37,15 +37,16 @@ class Curvature:
         if self.fisher.numel():
             # Position 0 is an attention sink, whose norm can be a thousand times the others'.
             g, energy[::length] = g.unflatten(0, (-1, length))[:, 1:].flatten(0, 1), 0
-            self.fisher.addmm_(g.T, g)
+            add_outer_products(self.fisher, g)
         if self.hessian.numel():
-            self.hessian[expert].addmm_(x.T, x * energy)
+            add_outer_products(self.hessian[expert], x, energy)
 
     def add_look_ups(self, g: Tensor) -> None:
         """Add the gradients [tokens, width] at rows of the embedding."""
-        self.hessian[0].addmm_(g.T, g)
+        add_outer_products(self.hessian[0], g)
 
-    def sum_over_ranks(self) -> None:
+    def finish(self) -> None:
+        self.fisher, self.hessian = symmetric(self.fisher), symmetric(self.hessian)
         all_reduce_sum(*(each for each in (self.fisher, self.hessian, self.input_noise) if each.numel()))
 
     def prices(self, teacher: Network) -> Tensor:

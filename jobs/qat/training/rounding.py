@@ -18,9 +18,20 @@ from jobs.qat.gguf.codecs import Quantised
 from jobs.qat.gguf.container import Packed
 from jobs.qat.gguf.grids import GRIDS
 
-_TILE = 32
+_TILE, _LEAST_STRIP = 32, 256
 
 Nearest = Callable[[Tensor], Tensor]
+
+
+def add_outer_products(total: Tensor, x: Tensor, weights: Tensor | None = None) -> None:
+    """Add the sum of weights x x^T over `x` [tokens, width], but only to the upper triangle: see `symmetric`."""
+    weighted, step = x if weights is None else x * weights, max(_LEAST_STRIP, x.shape[1] // 8)
+    for start in range(0, x.shape[1], step):
+        total[start : start + step, start:].addmm_(x[:, start : start + step].T, weighted[:, start:])
+
+
+def symmetric(upper: Tensor) -> Tensor:
+    return upper.triu_().add_(upper.triu(1).mT)
 
 
 def damped(matrix: Tensor, share: float | Tensor, factor: float = 1) -> Tensor:

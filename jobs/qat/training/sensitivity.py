@@ -19,6 +19,7 @@ from jobs.qat.gguf.layout import Slot
 from jobs.qat.gguf.rotation import EMBEDDING
 from jobs.qat.network import Hook, Linear, Network
 from jobs.qat.training.prices import Curvature
+from jobs.qat.training.rounding import add_outer_products, symmetric
 from jobs.qat.training.setup import Training
 from shared.logs import track
 from shared.model.losses import logit_chunks
@@ -42,7 +43,7 @@ class Sensitivity:
 
 
 def measure_teacher(training: Training) -> dict[str, Tensor]:
-    """Return `imatrix/`, `prices/` and, for tables, `hessian/` by tensor, and cache each trained block's sensitivity."""
+    """Return `imatrix/`, `prices/` and the tables' `hessian/` by tensor, and cache each block's sensitivity."""
     if not training.plan.layers:
         return {}
     saved = training.saved("statistics")
@@ -93,13 +94,13 @@ def _sweep(training: Training) -> dict[str, Tensor]:
         for batch in batches if slot.name == EMBEDDING else ():
             scale = teacher.embed(batch.ids).norm() / teacher.rows(slot, batch.ids.flatten()).norm()
             table.add_look_ups(scale * states[batch].flatten(0, 1))
-        table.sum_over_ranks()
+        table.finish()
         statistics |= {f"hessian/{slot.name}": table.hessian[0], f"prices/{slot.name}": table.prices(teacher) / tokens}
     return {name: tensor.cpu() for name, tensor in statistics.items()}
 
 
 def _advance_with_imatrix(states: States) -> dict[str, Tensor]:
-    """Advance by a layer, and return the mean squares of each matrix's inputs [experts or 1, width], as llama-imatrix."""
+    """Advance by a layer, and return each matrix's importance: its inputs' mean squares [experts or 1, width]."""
     slots, device = states.network.layer_slots(states.layer, "matrix"), states.network.compute.device
     # The last column counts the tokens.
     sums = {slot.parameter: torch.zeros(slot.experts or 1, slot.width + 1, device=device) for slot in slots}
@@ -129,7 +130,7 @@ def _probe_head(teacher: Network, batch: Batch, final: Tensor, generator: torch.
     gradient, scored, done = torch.zeros_like(final), batch.scored.to(final.device), 0
     for is_local in (batch.is_local[chunk] for chunk in logit_chunks(batch.answer_tokens, teacher.head)):
         # Drawn for the whole batch, so that a token gets the same noise however many ranks there are.
-        noise = torch.randn(len(is_local), len(teacher.head), generator=generator, device=final.device)
+        noise = torch.rand(len(is_local), len(teacher.head), generator=generator, device=final.device)
         positions = scored[done : done + int(is_local.sum())]
         done += len(positions)
         if not len(positions):
@@ -138,7 +139,8 @@ def _probe_head(teacher: Network, batch: Batch, final: Tensor, generator: torch.
         hidden = final.flatten(0, 1)[positions].requires_grad_()
         logits = teacher.logits(hidden, hook=_recording(calls))
         probs = logits.detach().softmax(-1)
-        noise = (noise if is_local.all() else noise[is_local.nonzero()[:, 0].to(final.device)]).mul_(probs.sqrt())
+        noise = noise if is_local.all() else noise[is_local.nonzero()[:, 0].to(final.device)]
+        noise.sub_(0.5).mul_((12 * probs).sqrt_())  # uniform noise is cheaper than normal, and only its variance counts
         noise.sub_(probs.mul_(noise.sum(-1, keepdim=True)))
         gradient.flatten(0, 1)[positions], at_head = torch.autograd.grad(logits, [hidden, calls[0][-1]], noise)
         head.add(calls[0][2][0].float(), at_head[0].float())
@@ -184,12 +186,11 @@ def _measure_block(
                 curvature.add(x.flatten(0, -2).float(), own, expert, hidden.shape[1])
         relative = gradient * result.detach().norm(dim=-1, keepdim=True)
         scored_energy += batch.at_scored(relative).square().sum()
-        others = relative[:, 1:].flatten(0, 1)  # position 0 is an attention sink
-        fisher.addmm_(others.T, others)
+        add_outer_products(fisher, relative[:, 1:].flatten(0, 1))  # position 0 is an attention sink
 
-    all_reduce_sum(fisher, scored_energy)
+    all_reduce_sum(symmetric(fisher), scored_energy)
     for curvature in curvatures.values():
-        curvature.sum_over_ranks()
+        curvature.finish()
     scored = sum(batch.answer_tokens for batch in gradients)
     prompt = max(1, sum(batch.tokens for batch in gradients) - scored)
     total, scored_mean = fisher.trace().clamp_min(1e-30), scored_energy.clamp_min(1e-30) / scored

@@ -18,10 +18,16 @@ from jobs.qat.gguf.layout import Slot
 from jobs.qat.models import Student
 from jobs.qat.network import Linear, Network, ReachedError, Weights
 from jobs.qat.training.descent import descend
-from jobs.qat.training.rounding import damped, damped_fisher, damped_hessian, round_with_feedback
+from jobs.qat.training.rounding import (
+    add_outer_products,
+    damped,
+    damped_fisher,
+    damped_hessian,
+    round_with_feedback,
+    symmetric,
+)
 from jobs.qat.training.sensitivity import Sensitivity
 from jobs.qat.training.setup import Training
-from shared.logs import logger
 from shared.training.distributed import all_reduce_sum, broadcast, get_rank, world_size
 
 _RIDGE = 0.05  # pulls the solution towards known weights where the tokens say little; more so when they are few
@@ -115,7 +121,7 @@ def _moments(
         inputs, stream = _run(student.network, layer, weights[0], student[batch], stage)
         if experts:  # the two networks route differently, so nothing of the teacher's is comparable
             for expert, x in inputs:
-                hessian[expert].addmm_(x.T, x)
+                add_outer_products(hessian[expert], x)
                 tokens[expert] += len(x)
             continue
         [(_, x)], importance = inputs, batch.mask.to(matrix.device)
@@ -129,10 +135,9 @@ def _moments(
         else:
             [(_, wanted_x)], wanted_stream = _run(teacher.network, layer, weights[1], teacher[batch], stage)
             difference = (wanted_stream - stream) / stage.gain if stage.gain else wanted_x - x
-        weighted = x * importance.view(-1, 1)
-        hessian.addmm_(x.T, weighted)
-        missing.addmm_(difference.flatten(0, -2).T, weighted)
-    all_reduce_sum(hessian, missing, tokens)
+        add_outer_products(hessian, x, importance.view(-1, 1))
+        missing.addmm_((difference.flatten(0, -2) * importance.view(-1, 1)).T, x)
+    all_reduce_sum(symmetric(hessian), tokens, *([] if experts else [missing]))
     return _Moments(hessian, missing, tokens)
 
 
@@ -197,7 +202,6 @@ def _correction(
     change = torch.cholesky_solve(residual(moments).T, torch.linalg.cholesky(damped(moments.hessian, pull))).T
     weighted = fisher @ change
     share = (weighted * residual(validation)).sum() / (weighted @ validation.hessian * change).sum()
-    logger.debug(f"SHARE {slot.name} {share:.2f}")
     return share.nan_to_num(0).clamp(0, 1) * change
 
 
