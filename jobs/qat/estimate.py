@@ -11,6 +11,7 @@ from jobs.qat.gguf.container import file_bytes
 from jobs.qat.models import GPU_SHARE
 from jobs.qat.plan import Plan
 from jobs.qat.runtime import compatibility
+from jobs.qat.scores import HEAD_BYTES
 from jobs.qat.settings import QatSettings
 from jobs.qat.training.sensitivity import LARGEST_SAVED
 from jobs.qat.verify import size_metrics
@@ -71,7 +72,7 @@ def _memory(settings: QatSettings, config: Any, plan: Plan, file: float, block: 
     )
     end_to_end = held_blocks * (12 * block + activations) + 8 * tokens * width * depth + optimizer + logits
     training = 2 * item * head + max(initialising, block_training, end_to_end if settings.steps else 0)
-    evaluating = 2 * 4 * head + 12 * block + logits
+    evaluating = 4 * head + max(4 * head, min(4 * 4 * head, HEAD_BYTES)) + 12 * block + logits
     has_gpu = on_gpu and torch.cuda.is_available()
     gpu_bytes = torch.cuda.get_device_properties(compute.device).total_memory if has_gpu else 80e9
     student = file if on_gpu and file <= GPU_SHARE * gpu_bytes else trained / 4

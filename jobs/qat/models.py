@@ -99,7 +99,7 @@ class Student(Network):
     def __init__(self, file: Gguf, config: Any, layout: Layout, compute: Compute) -> None:
         slots = {name: slot for name, slot in layout.slots.items() if name != HEAD}
         if HEAD in file.tensors:
-            slots[HEAD] = replace(slots[EMBEDDING], name=HEAD)
+            slots[HEAD] = layout.slots.get(HEAD) or replace(slots[EMBEDDING], name=HEAD)
         rotation = read_rotation(file)
         rotation = rotation and rotation.to(compute.device)
         super().__init__(_with_own_yarn(config, file), (slot.rotated_by(rotation) for slot in slots.values()), compute)

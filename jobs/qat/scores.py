@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from jobs.qat.batches import Batch, States
 from jobs.qat.network import Network
@@ -12,6 +13,8 @@ from jobs.qat.settings import spaced_layers
 from jobs.qat.training.objective import token_kl
 from shared.logs import track
 from shared.model.losses import logit_chunks, relative_distance
+
+HEAD_BYTES = 2**31
 
 
 @dataclass(frozen=True)
@@ -48,19 +51,31 @@ def evaluate(
             for total, part in zip(distances[:, number, layer], parts.values(), strict=True):
                 total += sum(batch.at_scored(relative_distance(own[batch], targets[batch])).sum() for batch in part)
 
+    # Students whose heads fit side by side share the teacher's logits.
+    names, together = list(students), max(1, HEAD_BYTES // teacher.head.nbytes)
     scores: dict[str, dict[str, Scores]] = {part: {} for part in parts}
-    for number, (name, student) in enumerate(students.items()):
-        for total, (part, own_batches) in zip(distances[:, number], parts.items(), strict=True):
-            kls, agrees = [], []
-            for batch in own_batches:
-                hidden, target = batch.at_scored(states[name][batch]), batch.at_scored(targets[batch])
-                for chunk in logit_chunks(len(hidden), student.head):
-                    logits, teacher_logits = student.logits(hidden[chunk]), teacher.logits(target[chunk])
-                    kls.append(token_kl(logits, teacher_logits))
-                    agrees.append(logits.max(-1).indices == teacher_logits.max(-1).indices)
-            kl, agreement = torch.cat(kls), torch.cat(agrees).float().mean().item()
-            means = (total / len(kl)).tolist()
-            scores[part][name] = Scores(kl.mean().item(), kl.quantile(0.99).item(), agreement, means)
-        student.release_head()
+    for group in (names[start : start + together] for start in range(0, len(names), together)):
+        for totals, (part, own_batches) in zip(distances, parts.items(), strict=True):
+            figures = _compare_logits(targets, [states[name] for name in group], own_batches)
+            for name, (kl, agrees) in zip(group, figures, strict=True):
+                means = (totals[names.index(name)] / len(kl)).tolist()
+                scores[part][name] = Scores(kl.mean().item(), kl.quantile(0.99).item(), agrees.mean().item(), means)
+        for name in group:
+            students[name].release_head()
     teacher.release_head()
     return scores
+
+
+def _compare_logits(targets: States, students: list[States], batches: list[Batch]) -> Tensor:
+    """[student, 2, token]: the KL from the teacher, and whether both rank the same token first."""
+    teacher, parts = targets.network, []
+    for batch in batches:
+        target, hidden = batch.at_scored(targets[batch]), [batch.at_scored(each[batch]) for each in students]
+        for chunk in logit_chunks(len(target), teacher.head):
+            teacher_logits, figures = teacher.logits(target[chunk]), []
+            first = teacher_logits.max(-1).indices
+            for states, own in zip(students, hidden, strict=True):
+                logits = states.network.logits(own[chunk])
+                figures.append(torch.stack([token_kl(logits, teacher_logits), logits.max(-1).indices == first]))
+            parts.append(torch.stack(figures))
+    return torch.cat(parts, -1)

@@ -84,6 +84,7 @@ def _open_converter(conversion: Any, source: ModelSource, architecture: str) -> 
     hparams["full_attention_interval"] = full_attention_interval(source.config) or 1
     if source.config.model_type == "granitemoehybrid":
         hparams["layer_types"] = [kind.removeprefix("full_") for kind in hparams["layer_types"]]
+    conversion.ModelBase.load_hparams_guess = lambda _: None  # it would import every architecture, and read weights
     kind = conversion.get_model_class(architecture)
     changes = {
         "model_arch": kind.model_arch,

@@ -17,8 +17,8 @@ from shared.training.distributed import all_reduce_sum
 
 def token_kl(logits: Tensor, teacher_logits: Tensor) -> Tensor:
     """KL(teacher || student) for each token."""
-    teacher_logprobs = teacher_logits.log_softmax(-1)
-    return (teacher_logprobs.exp() * (teacher_logprobs - logits.log_softmax(-1))).sum(-1)
+    log_ratio = teacher_logits.log_softmax(-1).sub_(logits.log_softmax(-1))
+    return log_ratio.mul_(teacher_logits.softmax(-1)).sum(-1)
 
 
 def teacher_targets(teacher: Network, batches: Sequence[Batch], taps: list[int], scratch: Path) -> list[Tensor]:

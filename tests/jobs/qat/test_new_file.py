@@ -28,7 +28,7 @@ def test_a_run_leaves_a_checked_file_and_its_report(finished_qat):
     assert metrics["distance_after"] < metrics["distance_before"]
     assert metrics["codes_changed_share"] > 0.05
     assert (metrics["rows"], metrics["rows_dropped"]) == (120, 0)
-    assert (finished_qat / "report.html").read_text().count("data:image/svg+xml") == 4
+    assert (finished_qat / "report.html").read_text().count("data:image/svg+xml") == 4 + ("kl_stock" in metrics)
     assert not (finished_qat / "checkpoint/cache").exists()
     assert not any(key.startswith("prism.") for key in container.read(finished_qat / "model.gguf").metadata)
 

@@ -239,6 +239,6 @@ def test_a_student_with_its_own_yarn_and_without_the_teachers_padding_is_refined
     teacher, student, its_own_model = bonsai_like
     ids, plain = list(range(3, 60)), changed_copy(teacher, student.parent / "plain", vocab_size=512)
     torch.testing.assert_close(*(logits_of(open_student(student, each), ids) for each in (its_own_model, plain)))
-    folder = qat(model=teacher, student=student, layers=1, data=None, max_new_tokens=8)
+    folder = qat(model=teacher, student=student, layers=1, samples=1, sample_tokens=8)
     metrics = report_of(folder)["metrics"]
     assert metrics["kl_after"] < metrics["kl_before"] and statuses(folder)["untouched"] == "passed"
