@@ -7,7 +7,7 @@ WIKITEXT := $(if $(STROP_TEST_DATA),$(COPIES)/text/wikitext2_valid.txt,Salesforc
 REPEATS ?= 2
 
 # Their own pins would replace torch, so they come without them.
-PEERS := trl==1.16.0 specforge==0.2.0
+PEERS := trl==1.16.0 specforge==0.2.0 auto-round==0.16.1 py-cpuinfo==9.0.0
 PEER_FOLDER := $$STROP_CACHE/$(subst $() ,-,$(PEERS))
 WITH_PEERS := PYTHONPATH="$(PEER_FOLDER)" $(BIN)/python
 RESULTS := runs/benchmarks
@@ -16,7 +16,7 @@ BENCHMARKS := $(addprefix benchmark-,qat sft draft live bench scaling)
 $(foreach name,GSM8K ALPACA WIKITEXT REPEATS,$(eval $(BENCHMARKS): export BENCHMARK_$(name) = $$(value $(name))))
 
 # One after another even under -j, because each needs the whole machine.
-benchmarks: ## Rerun the comparisons with llama.cpp, TRL, SpecForge and stock transformers
+benchmarks: ## Rerun the comparisons with llama.cpp, AutoRound, TRL, SpecForge and stock transformers
 	@for each in $(BENCHMARKS); do $(MAKE) --no-print-directory $$each || exit; done
 
 peers: $(VENV)/.jobs
@@ -24,10 +24,8 @@ peers: $(VENV)/.jobs
 		&& $(PIP) install --quiet --no-deps --target "$(PEER_FOLDER).partial" $(PEERS) \
 		&& mv "$(PEER_FOLDER).partial" "$(PEER_FOLDER)"; }
 
-QAT_ROWS := --layers 7,8 --data "$$BENCHMARK_GSM8K" --other-data "$$BENCHMARK_WIKITEXT" --other-rows 8
-benchmark-qat: $(VENV)/.llama-cpp
-	$(BIN)/python -m benchmarks.qat_rounding $(QAT_ROWS)
-	$(BIN)/python -m jobs.qat $(QAT_ROWS) --out $(RESULTS)/qat --overwrite
+benchmark-qat: peers $(VENV)/.llama-cpp
+	$(WITH_PEERS) -m benchmarks.qat_sizes "$$BENCHMARK_GSM8K" "$$BENCHMARK_WIKITEXT" $(RESULTS)/qat
 
 benchmark-sft: peers
 	$(WITH_PEERS) -m benchmarks.sft_speed "$$BENCHMARK_ALPACA" --rows 32 --repeats "$$BENCHMARK_REPEATS"
