@@ -56,7 +56,7 @@ _EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
 # The further families that qat quantises. Each has what Llama's block does not.
 GGUF_MODELS = MODELS | {
     "mistral": ("mistral", {}),
-    "phi": ("phi", {"num_key_value_heads": 4}),
+    "phi": ("phi", {}),
     "phi3": ("phi3", {"pad_token_id": 0}),
     "gemma3": (
         "gemma3_text",

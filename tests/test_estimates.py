@@ -42,6 +42,7 @@ QWEN35_27B = {
         ("draft", "qwen3-8b", QWEN3_8B, 2 * 8.2 + 16 * 1.0, 80),  # the target, and the drafter in training
         ("bench", "8k", QWEN3_8B, 4 * 8.2, 80),  # the gate in fp32
         ("qat", "bonsai-27b", QWEN35_27B, 32 * 0.37, 80),  # one block in training
+        ("qat", "qwen-27b", QWEN35_27B, 4 * 4 * 0.3, 80),  # four second moments of the widest input
         ("live", "qwen3.5-27b", QWEN35_27B, 54 + 11, 0.6 * 180),  # gradients and the optimiser
     ],
 )

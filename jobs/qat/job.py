@@ -61,7 +61,7 @@ def run(given: QatSettings) -> int:
         run = job.open_run([OUTPUT] if plan.ternary else [OUTPUT, MODELFILE])
 
         # A ternary run needs llama.cpp only at its end. Any other starts from ggml's scales.
-        llama_cpp = cache(job.stack.enter_context(runtime.llama_cpp_for(settings))) if is_main_rank() else str
+        llama_cpp = cache(job.stack.enter_context(runtime.llama_cpp_for(settings))) if is_main_rank() else lambda: ""
         stock = Stock(llama_cpp, teacher, plan.layout, run.cache)
         if not plan.ternary:
             on_main_rank(lambda: verify_runtime.require_runs(stock, source, splits.held_out[0].ids))

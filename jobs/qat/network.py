@@ -22,6 +22,7 @@ from jobs.qat.gguf.rotation import EMBEDDING, HEAD
 from jobs.qat.skeleton import build_skeleton, head_name, layers_name
 from shared.model.devices import Compute, return_freed_memory
 
+_CACHED_LENGTHS = 64
 _RELEASE_EVERY = 4  # layers; released pages are slow to get back
 
 Weights = dict[str, Tensor]
@@ -63,7 +64,7 @@ class Network(ABC):
         self.slots = {slot.name: slot.to(compute.device) for slot in slots}
         self.depth = len(self.layers)
         self._head_name = head_name(self.skeleton)
-        self._arguments: tuple[int, list[Any]] = 0, []  # the last length, and each layer's arguments for it
+        self._arguments: dict[int, list[Any]] = {}  # of each layer, by the length of the rows
 
     @abstractmethod
     def rows(self, slot: Slot, index: slice | Tensor = slice(None)) -> Tensor:
@@ -131,9 +132,12 @@ class Network(ABC):
 
     def run_block(self, layer: int, weights: Weights, hidden: Tensor, hook: Hook | None = None) -> Tensor:
         """Rows are padded on the right, which causal and recurrent layers alike ignore without a mask."""
-        if self._arguments[0] != hidden.shape[1]:
-            self._arguments = hidden.shape[1], [call[1:] for call in self._layer_inputs(hidden[:1].detach())]
-        arguments, keywords = self._arguments[1][layer]
+        length = hidden.shape[1]
+        if length not in self._arguments:
+            if len(self._arguments) == _CACHED_LENGTHS:
+                self._arguments.popitem()
+            self._arguments[length] = [call[1:] for call in self._layer_inputs(hidden[:1].detach())]
+        arguments, keywords = self._arguments[length][layer]
         matrices = {slot.parameter: weights[slot.parameter] for slot in self.layer_slots(layer, "matrix")}
         with self.compute.autocast(), _Hooked(matrices, hook) if hook else nullcontext():
             return functional_call(self.layers[layer], weights, (hidden, *arguments), keywords, tie_weights=False)

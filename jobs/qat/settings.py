@@ -98,30 +98,30 @@ class QatSettings(DistributedSettings):
     max_length: int = Field(1024, ge=2, le=2**20)
     """Rows are cut to this many tokens."""
     max_new_tokens: int = Field(96, ge=1, le=2**20)
-    """The longest answer that the teacher writes to a bare prompt."""
+    """The longest answer that the teacher writes to a bare prompt; 768 on a GPU unless the file is ternary."""
     temperature: float = Field(0.7, ge=0, le=10)
     """Of the teacher's answers; 0 is greedy."""
     answer_batch: int = Field(48, ge=1)
     """Prompts that the teacher answers at once."""
 
     alpha: float = Field(0.1, ge=0, le=1e6)
-    """Weight of the relative hidden-state distance beside the KL."""
+    """Weight of the relative hidden-state distance beside the KL; 0 unless the file is ternary."""
     distance_layers: int = Field(8, ge=1, le=1000)
     """At how many evenly spaced layers that distance is taken."""
     batch_tokens: int = Field(1024, ge=2)
     """Tokens in one training step, over all GPUs, which share its rows. A longer row is a step by itself."""
     sensitivity_tokens: int = Field(4096, ge=1)
-    """Tokens that measure which errors matter to the output."""
+    """Tokens that measure which errors matter to the output. Unless ternary: 12,288 on a CPU, 32,768 on a GPU."""
     block_tokens: int = Field(32768, ge=1)
-    """Tokens that each layer is initialised and then trained on."""
+    """Tokens that each layer is solved and trained on. Unless ternary: 12,288 on a CPU, 131,072 on a GPU."""
     block_epochs: int = Field(1, ge=0, le=10_000)
-    """Passes over those tokens for each layer."""
+    """Training passes over those tokens for each layer; 0 unless the file is ternary."""
     code_lr: float = Field(1e-3, ge=0, le=1)
     """Learning rate of a layer's codes, in units of their scale."""
     block_lr: float = Field(3e-3, ge=0, le=1)
     """Learning rate of a layer's scales and norm gains, relative to their size."""
     steps: int = Field(6, ge=0, le=10**7)
-    """End-to-end steps after the layers are done; 100 with --student."""
+    """End-to-end steps after the layers are done; 100 with --student, and 0 unless the file is ternary."""
     lr: float = Field(1e-3, ge=0, le=1)
     """End-to-end learning rate of scales and norm gains, relative to their size."""
     end_to_end_code_lr: float = Field(0.0, ge=0, le=1)
@@ -185,7 +185,7 @@ class QatSettings(DistributedSettings):
     def sized_for(self, on_gpu: bool) -> dict[str, int]:
         """The defaults that depend on the device, for a file that is not ternary."""
         if on_gpu:
-            return {"block_tokens": 131072, "sensitivity_tokens": 32768, "batch_tokens": 4096, "max_new_tokens": 768}
+            return {"block_tokens": 131072, "sensitivity_tokens": 32768, "max_new_tokens": 768}
         return {"block_tokens": 12288, "sensitivity_tokens": 12288}
 
     def layer_numbers(self, depth: int) -> list[int]:

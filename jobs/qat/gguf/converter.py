@@ -111,6 +111,9 @@ def _metadata(model: Any, source: ModelSource, with_vocabulary: bool) -> dict[st
     wanted = {f"{architecture}.vocab_size": value(source.config.vocab_size)}
     if "rope_theta" in rope:
         wanted[f"{architecture}.rope.freq_base"] = value(float(rope["rope_theta"]))
+    if architecture == "phi2":
+        wanted["phi2.feed_forward_length"] = value(source.config.intermediate_size)
+        wanted["phi2.attention.head_count_kv"] = value(source.config.num_key_value_heads)
     pattern = f"{architecture}.attention.sliding_window_pattern"
     if "sliding_attention" in (getattr(source.config, "layer_types", None) or ()) and pattern not in metadata:
         wanted[pattern] = value(full_attention_interval(source.config) or 1)
