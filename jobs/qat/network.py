@@ -20,6 +20,7 @@ from jobs.qat.gguf.codecs import row_chunks
 from jobs.qat.gguf.layout import Slot, join_rows
 from jobs.qat.gguf.rotation import EMBEDDING, HEAD
 from jobs.qat.skeleton import build_skeleton, head_name, layers_name
+from shared.errors import InputError
 from shared.model.devices import Compute, return_freed_memory
 
 _CACHED_LENGTHS = 64
@@ -140,7 +141,10 @@ class Network(ABC):
         arguments, keywords = self._arguments[length][layer]
         matrices = {slot.parameter: weights[slot.parameter] for slot in self.layer_slots(layer, "matrix")}
         with self.compute.autocast(), _Hooked(matrices, hook) if hook else nullcontext():
-            return functional_call(self.layers[layer], weights, (hidden, *arguments), keywords, tie_weights=False)
+            output = functional_call(self.layers[layer], weights, (hidden, *arguments), keywords, tie_weights=False)
+        if not isinstance(output, Tensor):
+            raise InputError(f"qat cannot run the layers of a {self.config.model_type} one by one. Choose another model.")
+        return output
 
     def run_from(
         self,
