@@ -12,6 +12,7 @@ from jobs.qat.gguf import container
 from jobs.qat.gguf.container import Gguf, value
 from jobs.qat.gguf.conversion import choose_format, converted_specs, write_converted
 from jobs.qat.gguf.rotation import read_rotation
+from jobs.qat.modelfile import modelfile
 from jobs.qat.models import Student, Teacher
 from jobs.qat.plan import Plan, make_plan
 from jobs.qat.settings import MODELFILE, OUTPUT, QatSettings
@@ -22,8 +23,10 @@ from jobs.qat.training.end_to_end import train_end_to_end
 from jobs.qat.training.sensitivity import measure_teacher
 from jobs.qat.training.setup import Training
 from jobs.qat.verify_student import TEACHER_SAMPLE, check_same_weights, sample_weights
+from jobs.qat.verify_tokenizer import check_tokenizer, require_tokenizer
 from shared.data.sources import data_digests
 from shared.errors import InputError
+from shared.files import write_text
 from shared.job import Job, start_job
 from shared.logs import logger
 from shared.model.devices import free_memory
@@ -63,6 +66,8 @@ def run(given: QatSettings) -> int:
         # A ternary run needs llama.cpp only at its end. Any other starts from ggml's scales.
         llama_cpp = cache(job.stack.enter_context(runtime.llama_cpp_for(settings))) if is_main_rank() else str
         stock = Stock(llama_cpp, teacher, plan.layout, run.cache)
+        if on_main_rank(lambda: not plan.ternary or bool(runtime.find_llama_cpp())):
+            on_main_rank(lambda: require_tokenizer(llama_cpp(), plan, source, settings.template_kwargs))
         if not plan.ternary:
             on_main_rank(lambda: verify_runtime.require_runs(stock, source, splits.held_out[0].ids))
 
@@ -90,9 +95,14 @@ def run(given: QatSettings) -> int:
         report.checks.append(verify.check_written(result, student))
         del student  # the checks need its room on the GPU
         _verify(report, job, run, plan, stock, start, result, splits)
+        recipe = "" if plan.ternary else modelfile(result, source.tokenizer, settings.template_kwargs)
+        if report.passed:
+            report.notes.append(
+                runtime.commands(run.final_folder, result, source.name, settings.template_kwargs, recipe)
+            )
         if plan.ternary:
             return job.finish(report, {OUTPUT: candidate})
-        runtime.write_modelfile(run.checkpoint / MODELFILE)
+        write_text(run.checkpoint / MODELFILE, recipe)
         return job.finish(report, {OUTPUT: candidate, MODELFILE: run.checkpoint / MODELFILE})
 
 
@@ -163,15 +173,14 @@ def _verify(
     free_memory()
     student = verify.open_in_fp32(job, plan, result)
     report.checks += verify.check_result(student, plan, scores, settings.max_kl)
-    verify_runtime.check_runtime(report, python, student, teacher, job.source, splits.held_out, run.cache)
+    verify_runtime.check_runtime(report, python, student, teacher, splits.held_out, run.cache)
+    report.checks += check_tokenizer(python, result.metadata, plan, job.source, settings.template_kwargs)
     del student
     if not plan.ternary:
         verify.add_types(report, plan)
     verify.add_curves_and_notes(report, run, plan, scores, settings.training_tokens())
-    if report.passed:
-        if settings.samples:  # a broken network may not be able to generate
-            report.tables.append(verify.sample_answers(job, plan, stock.teacher, result, splits.held_out, run.cache))
-        report.notes.append(runtime.commands(run.final_folder, result, None if plan.ternary else job.source.name))
+    if report.passed and settings.samples:  # a broken network may not be able to generate
+        report.tables.append(verify.sample_answers(job, plan, stock.teacher, result, splits.held_out, run.cache))
 
 
 def convert(given: QatSettings) -> int:

@@ -1,6 +1,6 @@
 """Runs or quantises a GGUF file in llama.cpp. It is a process of its own because llama.cpp aborts on a bad file.
 
-Usage: llama_cpp_worker.py run|quantize MODEL FOLDER. It reads FOLDER/request.json, and writes its results there.
+Usage: llama_cpp_worker.py run|split|quantize MODEL FOLDER. It reads FOLDER/request.json, and writes its results there.
 """
 
 import ctypes
@@ -8,6 +8,7 @@ import json
 import re
 import sys
 from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 
 
 def run(model: str, request: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Save the logits of each row's last `kept` tokens, split `texts`, and answer a `chat`."""
+    """Save the logits of each row's last `kept` tokens, and answer a `chat`."""
     from llama_cpp import Llama
 
     context, threads = max(map(len, request["rows"])) + 256, request["threads"]
@@ -26,12 +27,30 @@ def run(model: str, request: dict[str, Any], folder: Path) -> dict[str, Any]:
             llama.eval(ids)
             logits.append(llama.scores[len(ids) - kept : len(ids)].copy())
             llama.reset()
-        reply["ids"] = [llama.tokenize(text.encode(), False, special=True) for text in request.get("texts", ())]
         if request.get("chat"):
             chat: Any = llama.create_chat_completion(request["chat"], temperature=0, max_tokens=request["new_tokens"])
-            reply["prompt"] = llama.input_ids[: chat["usage"]["prompt_tokens"]].tolist()
             reply["answer"] = chat["choices"][0]["message"]["content"]
     np.save(folder / "logits.npy", np.concatenate(logits))
+    return reply
+
+
+def split(model: str, request: dict[str, Any], _: Path) -> dict[str, Any]:
+    """The ids of a `text` and of `chats`, by llama-server's steps, and the `stops` that do not end generation."""
+    import llama_cpp
+    from llama_cpp.llama_chat_format import Jinja2ChatFormatter
+
+    with closing(llama_cpp.Llama(model, vocab_only=True, verbose=True)) as llama:
+        vocab, text = llama._model.vocab, request["text"].encode()
+        reply = {"a sample text": llama.tokenize(text, False, True), "a plain prompt": llama.tokenize(text, True, True)}
+        reply["ignored_stops"] = [index for index in request["stops"] if not llama_cpp.llama_vocab_is_eog(vocab, index)]
+        for name, (messages, tools) in request["chats"].items():
+            eos, bos = map(llama._model.token_get_text, (llama.token_eos(), llama.token_bos()))
+            for_tools = tools and llama.metadata.get("tokenizer.chat_template.tool_use")
+            render: Any = Jinja2ChatFormatter(for_tools or llama.metadata["tokenizer.chat_template"], eos, bos)
+            render.strftime_now = datetime.fromisoformat(request["now"]).strftime
+            prompt = render(messages=messages, tools=tools, **request["switches"]).prompt
+            prompt = prompt.removeprefix(bos * llama_cpp.llama_vocab_get_add_bos(vocab))
+            reply[name] = llama.tokenize(prompt.encode(), True, True)
     return reply
 
 
@@ -62,6 +81,6 @@ def quantize(model: str, request: dict[str, Any], folder: Path) -> dict[str, Any
 
 
 if __name__ == "__main__":
-    task, place = {"run": run, "quantize": quantize}[sys.argv[1]], Path(sys.argv[3])
+    task, place = {"run": run, "split": split, "quantize": quantize}[sys.argv[1]], Path(sys.argv[3])
     result = task(sys.argv[2], json.loads((place / "request.json").read_bytes()), place)
     (place / "reply.json").write_text(json.dumps(result))

@@ -2,14 +2,13 @@
 
 import itertools
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from jobs.qat import runtime
 from jobs.qat.gguf.container import Gguf
-from jobs.qat.gguf.vocabulary import TEMPLATE, TOKENS
+from jobs.qat.gguf.vocabulary import TEMPLATE
 from jobs.qat.models import Student, Teacher
 from jobs.qat.network import Linear, Network
 from jobs.qat.runtime import Interpreter, LlamaCppError
@@ -23,7 +22,6 @@ from shared.run.report import Check, Report, Table
 
 _SHORT_TOKENS, _FIRST_TOKENS = 512, 64
 _LONG_ROW, _LONG_TOKENS = 2048, 128
-_SAMPLE_TEXT = "Don't panic:  12345 crêpes cost $67.80 in Zürich (東京 too)!\n\ndef f(x):\n    return x**2"
 _CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 # llama.cpp rounds activations to 8 bits, which moves a damaged model more than a sound one. A wrong layout or
 # an ignored rotation gives a gap far beyond this.
@@ -72,26 +70,6 @@ def _check_gap(name: str, student: Student, rows: list[list[int]], logits: Tenso
     return Check.at_most(name, gap, limit, f"KL from our evaluation of the file to llama.cpp's, {where}")
 
 
-def _tokenizer_request(file: Gguf, tokenizer: Any) -> dict[str, Any]:
-    if tokenizer is None or TOKENS not in file.metadata:
-        return {}
-    has_chat, end = bool(TEMPLATE in file.metadata and tokenizer.chat_template), tokenizer.eos_token or ""
-    return {"texts": [end * has_chat + _SAMPLE_TEXT + end], "chat": _CHAT * has_chat}
-
-
-def _check_tokenizer(request: dict[str, Any], reply: dict[str, Any], tokenizer: Any) -> Check:
-    faulty = [
-        "a sample text"
-        for text, ids in zip(request["texts"], reply["ids"], strict=True)
-        if ids != tokenizer.encode(text, add_special_tokens=False)
-    ]
-    if request["chat"]:
-        wanted = tokenizer.apply_chat_template(request["chat"], add_generation_prompt=True)["input_ids"]
-        faulty += ["a chat prompt"] * (reply["prompt"] != wanted)
-    outcome = f"does not split {faulty[0]}" if faulty else "splits text and chats"
-    return Check.that("llama_cpp_tokenizer", not faulty, f"llama.cpp {outcome} as the teacher's tokenizer does")
-
-
 @torch.no_grad()
 def require_runs(stock: Stock, source: ModelSource, ids: list[int]) -> None:
     """Refuse, before any training, a model whose unquantised file llama.cpp does not run as transformers does."""
@@ -102,20 +80,16 @@ def require_runs(stock: Stock, source: ModelSource, ids: list[int]) -> None:
         stock.cache,
         ids[:_FIRST_TOKENS],
     )
-    request = {"rows": [ids], "new_tokens": 1} | _tokenizer_request(base, source.tokenizer)
     try:
-        logits, reply = runtime.run_in_llama_cpp(python, base, request, scratch)
+        logits, _ = runtime.run_in_llama_cpp(python, base, {"rows": [ids]}, scratch)
         gap = _token_kls(teacher, teacher.final_states(torch.tensor(ids)), logits).mean().item()
         problem = "" if gap <= _GAP_FLOOR else f"llama.cpp computes something else, at a KL of {gap:.2g}"
-        if not problem and "texts" in request:
-            check = _check_tokenizer(request, reply, source.tokenizer)
-            problem = check.detail if check.status == "failed" else ""
     except LlamaCppError as error:
         problem = str(error)
     if problem:
         raise InputError(
-            f"A GGUF file cannot express --model {source.name}, even unquantised: {problem}. Compare its config and "
-            "its tokenizer with those of the model that it was made from."
+            f"A GGUF file cannot express --model {source.name}, even unquantised: {problem}. Compare its config with "
+            "that of the model that it was made from."
         )
 
 
@@ -125,11 +99,10 @@ def check_runtime(
     python: Interpreter,
     student: Student,
     teacher: Teacher,
-    source: ModelSource,
     examples: list[Example],
     scratch: Path,
 ) -> None:
-    """Compare llama.cpp's logits and tokens with this job's, and add its KL and a chat. Reads `kl_after`."""
+    """Compare llama.cpp's logits with this job's, and add its KL and a chat. Reads `kl_after`."""
     if isinstance(python, str):
         report.checks.append(Check("llama_cpp", "skipped", python))
         return
@@ -142,7 +115,7 @@ def check_runtime(
     long_row = list(itertools.islice(itertools.cycle([each for example in examples for each in example.ids]), length))
     kept = [*map(len, rows), min(_LONG_TOKENS, length)]
     request = {"rows": [*rows, long_row], "kept": kept, "new_tokens": 64}
-    request |= _tokenizer_request(student.file, source.tokenizer)
+    request["chat"] = _CHAT * (TEMPLATE in student.file.metadata)
     try:
         logits, reply = runtime.run_in_llama_cpp(python, student.file, request, scratch)
     except LlamaCppError as error:
@@ -159,8 +132,6 @@ def check_runtime(
             _token_kls(teacher, states, short)[torch.tensor(is_scored).bool()].mean().item()
         )
         teacher.release_head()
-    if "texts" in request:
-        report.checks.append(_check_tokenizer(request, reply, source.tokenizer))
     if reply.get("answer") is not None:
         chat = [[_CHAT[0]["content"], reply["answer"]]]
         report.tables.append(Table("A chat in llama.cpp", ["question", "answer"], chat))

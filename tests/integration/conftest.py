@@ -20,6 +20,7 @@ CONDA_PACKAGES = [
     "kubernetes-client=1.34",
     "kubernetes-server=1.34",
 ]
+RUNTIMES = ["llama.cpp=9222=cpu*", "ollama=0.24.0=cpu*"]
 
 
 @contextmanager
@@ -37,29 +38,29 @@ def cache():
     return folder
 
 
-@pytest.fixture(scope="session")
-def programs(cache):
-    """The folder with kubectl, the control plane, Compose and the linters."""
-    prefix, wanted = cache / "programs", " ".join(CONDA_PACKAGES)
-    stamp = prefix / "installed.txt"
-    with alone_in(cache):
+def conda_programs(prefix, packages):
+    """Install the packages from conda-forge, unless they are there, and return the folder with their programs."""
+    stamp, wanted = prefix / "installed.txt", " ".join(packages)
+    with alone_in(prefix.parent):
         if not stamp.exists() or stamp.read_text() != wanted:
             conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
             assert conda, "These tests install programs from conda-forge. Install micromamba."
             shutil.rmtree(prefix, ignore_errors=True)
-            run(
-                conda,
-                "create",
-                "--yes",
-                "--prefix",
-                prefix,
-                "--override-channels",
-                "-c",
-                "conda-forge",
-                *CONDA_PACKAGES,
-            )
+            run(conda, "create", "--yes", "--prefix", prefix, "--override-channels", "-c", "conda-forge", *packages)
             stamp.write_text(wanted)
     return prefix / "bin"
+
+
+@pytest.fixture(scope="session")
+def programs(cache):
+    """The folder with kubectl, the control plane, Compose and the linters."""
+    return conda_programs(cache / "programs", CONDA_PACKAGES)
+
+
+@pytest.fixture(scope="session")
+def runtimes(cache):
+    """The folder with Ollama and a llama.cpp that is older than the job's."""
+    return conda_programs(cache / "runtimes", RUNTIMES)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -22,7 +23,7 @@ from jobs.qat.gguf.container import Value, value
 from jobs.qat.gguf.layout import Layout, Role, Slot, Transform, row_width
 from jobs.qat.gguf.rotation import EMBEDDING, HEAD
 from jobs.qat.gguf.supported import full_attention_interval
-from jobs.qat.gguf.vocabulary import add_vocabulary, know_pre_tokenizers
+from jobs.qat.gguf.vocabulary import add_vocabulary, converter_folder, general_name
 from jobs.qat.skeleton import build_skeleton, head_name, layers_name
 from shared.engines.converter import importing_converter
 from shared.errors import InputError
@@ -50,9 +51,9 @@ def find_layout(source: ModelSource, with_vocabulary: bool = True) -> Layout:
     like = {layer: next(first for first in blocks if blocks[first] == block) for layer, block in blocks.items()}
     repeats = tuple(f"{prefix}{layer}." for layer, first in like.items() if layer != first)
 
-    with importing_converter() as conversion:
+    with importing_converter() as conversion, converter_folder(source) as folder:
         try:
-            model = _open_converter(conversion, source, type(skeleton).__name__)
+            model = _open_converter(conversion, source, folder, type(skeleton).__name__)
             probed = {name: shape for name, shape in shapes.items() if not name.startswith(repeats)}
             found, constants = _Probe(model, skeleton, probed).run()
             metadata = _metadata(model, source, with_vocabulary)
@@ -74,7 +75,7 @@ def find_layout(source: ModelSource, with_vocabulary: bool = True) -> Layout:
     return Layout(metadata, {slot.name: slot for slot in slots}, constants)
 
 
-def _open_converter(conversion: Any, source: ModelSource, architecture: str) -> Any:
+def _open_converter(conversion: Any, source: ModelSource, folder: Path, architecture: str) -> Any:
     """The converter's class for this model, with no tensors and no output file."""
     for name in ("hf-to-gguf", "gguf", "metadata"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -92,13 +93,13 @@ def _open_converter(conversion: Any, source: ModelSource, architecture: str) -> 
         "index_local_tensors": lambda *_: {},
     }
     all_f32 = conversion.base.gguf.LlamaFileType.ALL_F32
-    model = type(kind.__name__, (kind,), changes)(source.folder, all_f32, source.folder / "unused", hparams=hparams)
-    know_pre_tokenizers(model, source)
+    model = type(kind.__name__, (kind,), changes)(folder, all_f32, folder / "unused", hparams=hparams)
+    model.dir_model_card = source.folder  # for the licence and the sampling settings
     return model
 
 
 def _metadata(model: Any, source: ModelSource, with_vocabulary: bool) -> dict[str, Value]:
-    model.set_vocab = lambda own=model.set_vocab: add_vocabulary(model, own, source, with_vocabulary)
+    model.set_vocab = lambda: add_vocabulary(model, source, with_vocabulary)
     model.prepare_metadata(vocab_only=False)
     with temporary_folder() as folder:
         model.gguf_writer.write_header_to_file(folder / "header.gguf")
@@ -113,7 +114,7 @@ def _metadata(model: Any, source: ModelSource, with_vocabulary: bool) -> dict[st
     pattern = f"{architecture}.attention.sliding_window_pattern"
     if "sliding_attention" in (getattr(source.config, "layer_types", None) or ()) and pattern not in metadata:
         wanted[pattern] = value(full_attention_interval(source.config) or 1)
-    return metadata | wanted | {"general.name": value(source.name.rstrip("/").rpartition("/")[2])}
+    return metadata | wanted | {"general.name": value(general_name(source))}
 
 
 class _Probe:
