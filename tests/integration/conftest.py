@@ -20,7 +20,6 @@ CONDA_PACKAGES = [
     "kubernetes-client=1.34",
     "kubernetes-server=1.34",
 ]
-RUNTIMES = ["llama.cpp=9222=cpu*", "ollama=0.24.0=cpu*"]
 
 
 @contextmanager
@@ -58,9 +57,15 @@ def programs(cache):
 
 
 @pytest.fixture(scope="session")
-def runtimes(cache):
-    """The folder with Ollama and a llama.cpp that is older than the job's."""
-    return conda_programs(cache / "runtimes", RUNTIMES)
+def llama_cpp_programs(cache):
+    """The folder with the programs of a llama.cpp that is older than the job's."""
+    return conda_programs(cache / "llama.cpp", ["llama.cpp=9222=cpu*"])
+
+
+@pytest.fixture(scope="session")
+def ollama_programs(cache):
+    """In the same folder as llama.cpp, Ollama would load that one's ggml, and crash on every model."""
+    return conda_programs(cache / "ollama", ["ollama=0.24.0=cpu*"])
 
 
 @pytest.fixture(scope="session")

@@ -126,7 +126,7 @@ def test_the_check_fails_on_a_wrong_header(tmp_path, key, wrong):
 
 def test_a_token_that_strips_the_templates_spaces_is_refused_before_training(qat, tmp_path, capfd):
     model, tokenizer = save_tiny_model(tmp_path / "model", **NARROW), byte_level()
-    tokenizer.add_tokens([tokenizers.AddedToken("<|im_end|>", rstrip=True, special=True)])
+    tokenizer.add_tokens([tokenizers.AddedToken("<|im_start|>", lstrip=True, special=True)])
     tokenizer.save_pretrained(model)
     folder = qat(expect=2, model=model, built_in_share=0)
     assert "cannot express --model's tokenizer" in " ".join("".join(capfd.readouterr()).split())

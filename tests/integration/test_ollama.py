@@ -9,6 +9,7 @@ import httpx
 import pytest
 import transformers
 
+from shared.data.sources import SAMPLES
 from shared.data.template_probes import turn
 from shared.engines.processes import supervised_process
 from shared.model.tiny import save_tiny_model
@@ -48,12 +49,16 @@ def server(command, folder, ready):
 
 
 @pytest.fixture(scope="module")
-def ollama(runtimes, tmp_path_factory):
+def ollama(ollama_programs, tmp_path_factory):
     """A function that posts to a server of its own, and one that runs a line in a shell whose ollama talks to that."""
     home = tmp_path_factory.mktemp("ollama")
     variables = ["OLLAMA_HOST=127.0.0.1:PORT", f"OLLAMA_MODELS={home / 'models'}", "OLLAMA_NO_CLOUD=1"]
-    with server(["env", *variables, runtimes / "ollama", "serve"], home, "/api/version") as (post, port):
-        environment = {"PATH": f"{runtimes}:/usr/bin:/bin", "HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}"}
+    with server(["env", *variables, ollama_programs / "ollama", "serve"], home, "/api/version") as (post, port):
+        environment = {
+            "PATH": f"{ollama_programs}:/usr/bin:/bin",
+            "HOME": str(home),
+            "OLLAMA_HOST": f"127.0.0.1:{port}",
+        }
         yield post, lambda line: run("sh", "-c", line, stdin="", **environment)
 
 
@@ -61,8 +66,15 @@ def ollama(runtimes, tmp_path_factory):
 def published(tmp_path_factory):
     """The folder of a small run on a real chat model, and the two commands of its summary."""
     folder = tmp_path_factory.mktemp("published") / "my run"
-    small = {"layers": 7, "block_tokens": 512, "sensitivity_tokens": 256, "max_new_tokens": 16, "eval_rows": 2}
-    small |= {"validation_rows": 1, "other_rows": 0, "samples": 0, "built_in_share": 0, "device": "cpu"}
+    small = {"layers": 7, "block_tokens": 512, "sensitivity_tokens": 256, "data": SAMPLES / "conversations.jsonl"}
+    small |= {
+        "eval_rows": 12,
+        "validation_rows": 2,
+        "other_rows": 0,
+        "samples": 0,
+        "built_in_share": 0,
+        "device": "cpu",
+    }
     assert strop("qat", model=INSTRUCT, format="q4_k_m", out=folder, **small) == 0
     return folder, *map(str.strip, report_of(folder)["notes"][-1].splitlines()[1:])
 
@@ -80,10 +92,12 @@ def assert_prompts_as_in_transformers(post, name, tokenizer, added=""):
         assert ask(post, name, chat, options={"num_predict": 1})["prompt_eval_count"] == len(ids)
 
 
-def test_it_chats_and_stops_in_llama_cli(published, runtimes):
+def test_it_chats_and_stops_in_llama_cli(published, llama_cpp_programs):
     program, *words = shlex.split(published[1])
     one_turn = ["--single-turn", "--prompt", QUESTION, "--temp", 0, "--threads", 1, "--ctx-size", 512, "--predict", 200]
-    answer = run(runtimes / program, *words, *one_turn, stdin="").partition(QUESTION)[2].partition("[ Prompt:")[0]
+    answer = (
+        run(llama_cpp_programs / program, *words, *one_turn, stdin="").partition(QUESTION)[2].partition("[ Prompt:")[0]
+    )
     assert "Paris" in answer and "<|im" not in answer and len(answer.split()) < 60
 
 
@@ -96,9 +110,21 @@ def test_it_chats_and_stops_in_ollama(published, ollama):
     assert_prompts_as_in_transformers(post, name, transformers.AutoTokenizer.from_pretrained(INSTRUCT))
 
 
-def assert_same_in_llama_server(runtimes, file, tokenizer):
+def assert_same_in_llama_server(llama_cpp_programs, file, tokenizer):
     """llama.cpp's programs have a Jinja of their own, which the job's check does not reach."""
-    command = [runtimes / "llama-server", "-m", file, "--host", "127.0.0.1", "--port", "PORT", "-t", 1, "-c", 512]
+    command = [
+        llama_cpp_programs / "llama-server",
+        "-m",
+        file,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        "PORT",
+        "-t",
+        1,
+        "-c",
+        512,
+    ]
     with server(command, file.parent, "/health") as (post, _):
         for chat in CHATS:
             ids = post("/tokenize", content=post("/apply-template", messages=chat)["prompt"], add_special=True)
@@ -106,7 +132,7 @@ def assert_same_in_llama_server(runtimes, file, tokenizer):
 
 
 @pytest.mark.parametrize("kind", ["Mistral", "no BOS, and odd characters"])
-def test_other_templates_give_the_prompts_of_transformers(qat, runtimes, ollama, tmp_path, kind):
+def test_other_templates_give_the_prompts_of_transformers(qat, llama_cpp_programs, ollama, tmp_path, kind):
     model, (post, shell) = save_tiny_model(tmp_path / "model", **SIZES), ollama
     for file in [*model.glob("tokenizer*"), model / "chat_template.jinja"]:
         file.unlink()
@@ -116,17 +142,17 @@ def test_other_templates_give_the_prompts_of_transformers(qat, runtimes, ollama,
         odd = '\n{{ bos_token }}{{ pad_token }}""" {{ "{{" }} \\ 100%\u00a0\u200d🙂\t'
         source = source_of(model, byte_level(chat_template=odd + CHATML, pad_token="<unk>"))
     folder = qat(model=model, format="f16", built_in_share=0)
-    assert_same_in_llama_server(runtimes, folder / "model.gguf", source.tokenizer)
+    assert_same_in_llama_server(llama_cpp_programs, folder / "model.gguf", source.tokenizer)
     shell(f"ollama create tiny -f {folder / 'Modelfile'}")
     assert_prompts_as_in_transformers(post, "tiny", source.tokenizer, "<s>" * (kind == "Mistral"))
 
 
 @pytest.mark.release
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_generates_in_the_older_llama_cpp(qat, runtimes, tmp_path, family):
+def test_each_family_generates_in_the_older_llama_cpp(qat, llama_cpp_programs, tmp_path, family):
     model = save_tiny_model(tmp_path / "model", family, **SIZES | FAMILIES[family])
     file = qat(model=model, bits=5, built_in_share=0) / "model.gguf"
     options = ["--predict", 8, "--ignore-eos", "--no-conversation", "--threads", 1, "--ctx-size", 256]
-    command = [runtimes / "llama-completion", "-m", file, "--prompt", "Once", *options]
+    command = [llama_cpp_programs / "llama-completion", "-m", file, "--prompt", "Once", *options]
     process = subprocess.run(list(map(str, command)), input=b"", capture_output=True, check=False)
     assert process.returncode == 0 and b"/     7 runs" in process.stderr, process.stderr[-2000:]
