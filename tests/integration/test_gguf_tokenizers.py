@@ -1,5 +1,7 @@
 """llama.cpp splits text and chats by a file's header as transformers does by the model's folder."""
 
+import re
+import subprocess
 import sys
 from dataclasses import replace
 from datetime import datetime
@@ -91,11 +93,14 @@ def test_switches_and_the_date_reach_both_sides(agreed, tmp_path):
     assert source.tokenizer.decode(reply["a chat prompt"]).startswith("1999 59 calm<|im_start|>")
 
 
-def test_six_stops_with_unknown_names_end_generation(agreed, tmp_path):
+def test_six_stops_with_unknown_names_end_generation(agreed, llama_cpp_programs, tmp_path):
     tokenizer = byte_level(eos_token="<stop0>", chat_template=CHATML.replace("<|im_end|>", "<stop5>"))
     stops = tokenizer.convert_tokens_to_ids([f"<stop{n}>" for n in range(6)])
     source = source_of(tmp_path / "model", tokenizer, generation={"eos_token_id": stops})
     assert source.stop_ids == stops and agreed(source)["ignored_stops"] == []
+    command = [llama_cpp_programs / "llama-tokenize", "-m", tmp_path / "header.gguf", "-p", "a"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert set(stops) <= set(map(int, re.findall(r"EOG token += (\d+)", log)))
 
 
 @pytest.mark.parametrize(
@@ -122,6 +127,13 @@ def test_the_check_fails_on_a_wrong_header(tmp_path, key, wrong):
     metadata = header_of(source).metadata | {f"tokenizer.ggml.{key}": container.value(wrong)}
     [check] = check_tokenizer(Path(sys.executable), metadata, SimpleNamespace(student=None), source, {})
     assert check.status == "failed"
+
+
+def test_a_student_may_have_a_template_of_its_own(tmp_path):
+    source = source_of(tmp_path / "teacher", byte_level())
+    student = header_of(source_of(tmp_path / "student", byte_level(chat_template=BRACKETS)))
+    for plan, status in ((SimpleNamespace(student=student), "passed"), (SimpleNamespace(student=None), "failed")):
+        assert check_tokenizer(Path(sys.executable), student.metadata, plan, source, {})[0].status == status
 
 
 def test_a_token_that_strips_the_templates_spaces_is_refused_before_training(qat, tmp_path, capfd):
