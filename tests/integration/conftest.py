@@ -37,29 +37,35 @@ def cache():
     return folder
 
 
-@pytest.fixture(scope="session")
-def programs(cache):
-    """The folder with kubectl, the control plane, Compose and the linters."""
-    prefix, wanted = cache / "programs", " ".join(CONDA_PACKAGES)
-    stamp = prefix / "installed.txt"
-    with alone_in(cache):
+def conda_programs(prefix, packages):
+    """Install the packages from conda-forge, unless they are there, and return the folder with their programs."""
+    stamp, wanted = prefix / "installed.txt", " ".join(packages)
+    with alone_in(prefix.parent):
         if not stamp.exists() or stamp.read_text() != wanted:
             conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
             assert conda, "These tests install programs from conda-forge. Install micromamba."
             shutil.rmtree(prefix, ignore_errors=True)
-            run(
-                conda,
-                "create",
-                "--yes",
-                "--prefix",
-                prefix,
-                "--override-channels",
-                "-c",
-                "conda-forge",
-                *CONDA_PACKAGES,
-            )
+            run(conda, "create", "--yes", "--prefix", prefix, "--override-channels", "-c", "conda-forge", *packages)
             stamp.write_text(wanted)
     return prefix / "bin"
+
+
+@pytest.fixture(scope="session")
+def programs(cache):
+    """The folder with kubectl, the control plane, Compose and the linters."""
+    return conda_programs(cache / "programs", CONDA_PACKAGES)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_programs(cache):
+    """The folder with the programs of a llama.cpp that is older than the job's."""
+    return conda_programs(cache / "llama.cpp", ["llama.cpp=9222=cpu*"])
+
+
+@pytest.fixture(scope="session")
+def ollama_programs(cache):
+    """In the same folder as llama.cpp, Ollama would load that one's ggml, and crash on every model."""
+    return conda_programs(cache / "ollama", ["ollama=0.24.0=cpu*"])
 
 
 @pytest.fixture(scope="session")
