@@ -66,7 +66,7 @@ def _memory(settings: QatSettings, config: Any, plan: Plan, file: float, block: 
     priced = max(map(sum, hessians)) if plan.budget else 0
     initialising = 4 * (1 if on_gpu else 1.5) * (fishers + max(8 * largest, priced + 3 * largest) + 3 * block)
     block_training = (32 if settings.block_epochs else 4) * block + activations
-    held_blocks = 1 if settings.recompute else depth - plan.layers[0]
+    held_blocks = 1 if settings.recompute else depth - min(plan.layers, default=0)
     optimizer = trained * (
         20 / (plan.ternary.group if plan.ternary else 32) + (16 if settings.end_to_end_code_lr else 0)
     )

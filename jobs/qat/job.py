@@ -4,18 +4,17 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from jobs.qat import runtime, verify, verify_runtime
+from jobs.qat import runtime, verify, verify_runtime, verify_tokenizer
 from jobs.qat.batches import make_batches
+from jobs.qat.convert import convert
 from jobs.qat.data import Splits, add_answers, broadcast_splits, read_data
 from jobs.qat.estimate import estimate
 from jobs.qat.gguf import container
 from jobs.qat.gguf.container import Gguf, value
-from jobs.qat.gguf.conversion import choose_format, converted_specs, write_converted
-from jobs.qat.gguf.rotation import read_rotation
 from jobs.qat.modelfile import modelfile
 from jobs.qat.models import Student, Teacher
 from jobs.qat.plan import Plan, make_plan
-from jobs.qat.settings import MODELFILE, OUTPUT, QatSettings
+from jobs.qat.settings import CANDIDATE, MODELFILE, OUTPUT, QatSettings
 from jobs.qat.start import write_start
 from jobs.qat.stock import Stock, total_bytes
 from jobs.qat.training.blocks import train_blocks, train_tables
@@ -23,22 +22,19 @@ from jobs.qat.training.end_to_end import train_end_to_end
 from jobs.qat.training.sensitivity import measure_teacher
 from jobs.qat.training.setup import Training
 from jobs.qat.verify_student import TEACHER_SAMPLE, check_same_weights, sample_weights
-from jobs.qat.verify_tokenizer import check_tokenizer, require_tokenizer
 from shared.data.sources import data_digests
-from shared.errors import InputError
 from shared.files import write_text
 from shared.job import Job, start_job
 from shared.logs import logger
 from shared.model.devices import free_memory
 from shared.model.stock import check_against_stock
 from shared.model.weights import open_weights
-from shared.run.identity import find_run, path_digests
+from shared.run.identity import path_digests
 from shared.run.report import Report
-from shared.run.run import Run, finish_dry_run, open_run
+from shared.run.run import Run
 from shared.training.distributed import get_rank, is_main_rank, leave_ranks, on_main_rank, world_size
 
 _SMOKE_DEPTH = 9  # so that the default layers exist
-_CANDIDATE = "candidate.gguf"
 
 
 def run(given: QatSettings) -> int:
@@ -48,9 +44,8 @@ def run(given: QatSettings) -> int:
     with start_job("qat", given, inputs | {"student": path_digests}, num_hidden_layers=_SMOKE_DEPTH) as job:
         if not (given.is_ternary or given.smoke or on_main_rank(lambda: bool(job.spec.resumes))):
             sizes = given.sized_for(job.compute.device.type == "cuda")
-            job.spec.settings = job.settings.model_copy(
-                update={k: v for k, v in sizes.items() if k in job.spec.defaults}
-            )
+            left_out = {name: size for name, size in sizes.items() if name in job.spec.defaults}
+            job.spec.settings = job.settings.model_copy(update=left_out)
         settings, source = job.settings, job.source
 
         # Bad input is refused before the run folder is touched. Only the main rank reads the data.
@@ -66,10 +61,7 @@ def run(given: QatSettings) -> int:
         # A ternary run needs llama.cpp only at its end. Any other starts from ggml's scales.
         llama_cpp = cache(job.stack.enter_context(runtime.llama_cpp_for(settings))) if is_main_rank() else lambda: ""
         stock = Stock(llama_cpp, teacher, plan.layout, run.cache)
-        if on_main_rank(lambda: not plan.ternary or bool(runtime.find_llama_cpp())):
-            on_main_rank(lambda: require_tokenizer(llama_cpp(), plan, source, settings.template_kwargs))
-        if not plan.ternary:
-            on_main_rank(lambda: verify_runtime.require_runs(stock, source, splits.held_out[0].ids))
+        on_main_rank(lambda: _require_expressible(job, plan, stock, splits))
 
         # Every rank answers, measures and trains. What an earlier attempt finished is loaded from its checkpoints.
         splits = add_answers(splits, teacher, source.stop_ids, settings, run.checkpoint, run.cache)
@@ -87,7 +79,7 @@ def run(given: QatSettings) -> int:
 
         # The main rank writes the result, and checks it as read back from disk.
         teacher.release_head()
-        report, candidate = Report(splits.metrics()), run.checkpoint / _CANDIDATE
+        report, candidate = Report(splits.metrics()), run.checkpoint / CANDIDATE
         if plan.refines_only:
             student = verify.choose_student(report, job, plan, teacher.exact(), student, splits.validation, run.cache)
         student.write(candidate)
@@ -95,15 +87,15 @@ def run(given: QatSettings) -> int:
         report.checks.append(verify.check_written(result, student))
         del student  # the checks need its room on the GPU
         _verify(report, job, run, plan, stock, start, result, splits)
-        recipe = "" if plan.ternary else modelfile(result, source.tokenizer, settings.template_kwargs)
+        outputs, for_ollama = {OUTPUT: candidate}, ""
+        if not plan.ternary:
+            outputs[MODELFILE] = run.checkpoint / MODELFILE
+            for_ollama = modelfile(result, source.tokenizer, settings.template_kwargs)
+            write_text(outputs[MODELFILE], for_ollama)
         if report.passed:
-            report.notes.append(
-                runtime.commands(run.final_folder, result, source.name, settings.template_kwargs, recipe)
-            )
-        if plan.ternary:
-            return job.finish(report, {OUTPUT: candidate})
-        write_text(run.checkpoint / MODELFILE, recipe)
-        return job.finish(report, {OUTPUT: candidate, MODELFILE: run.checkpoint / MODELFILE})
+            usage = runtime.commands(run.final_folder, result, source.name, settings.template_kwargs, for_ollama)
+            report.notes.append(usage)
+        return job.finish(report, outputs)
 
 
 def _describe(settings: QatSettings, plan: Plan, name: str) -> str:
@@ -129,6 +121,14 @@ def _open_teacher(job: Job[QatSettings], plan: Plan, splits: Splits) -> tuple[Pl
     if plan.ternary and not plan.student:
         plan = replace(plan, metadata=plan.metadata | {TEACHER_SAMPLE: value(sample_weights(teacher))})
     return plan, teacher
+
+
+def _require_expressible(job: Job[QatSettings], plan: Plan, stock: Stock, splits: Splits) -> None:
+    """Ask llama.cpp before any training, unless a ternary run would have to wait for it to be compiled."""
+    if not plan.ternary or runtime.find_llama_cpp():
+        verify_tokenizer.require_tokenizer(stock.llama_cpp(), plan, job.source, job.settings.template_kwargs)
+    if not plan.ternary:
+        verify_runtime.require_runs(stock, job.source, splits.held_out[0].ids)
 
 
 def _prepare_training(settings: QatSettings, plan: Plan, teacher: Teacher, splits: Splits, run: Run) -> Training:
@@ -174,42 +174,12 @@ def _verify(
     student = verify.open_in_fp32(job, plan, result)
     report.checks += verify.check_result(student, plan, scores, settings.max_kl)
     verify_runtime.check_runtime(report, python, student, teacher, splits.held_out, run.cache)
-    report.checks += check_tokenizer(python, result.metadata, plan, job.source, settings.template_kwargs)
+    report.checks += verify_tokenizer.check_tokenizer(
+        python, result.metadata, plan, job.source, settings.template_kwargs
+    )
     del student
     if not plan.ternary:
         verify.add_types(report, plan)
     verify.add_curves_and_notes(report, run, plan, scores, settings.training_tokens())
     if report.passed and settings.samples:  # a broken network may not be able to generate
         report.tables.append(verify.sample_answers(job, plan, stock.teacher, result, splits.held_out, run.cache))
-
-
-def convert(given: QatSettings) -> int:
-    """`--convert`: write the student in another ternary format. It opens no model and no data."""
-    spec = find_run("qat", given, {"student": path_digests})
-    settings = spec.settings
-    student = container.read(Path(str(settings.student)).expanduser().resolve())
-    read_rotation(student)  # refuses an invalid one
-    kind = choose_format(settings.format, student)
-    specs = converted_specs(student, kind)
-    ternary = [name for name, each in specs.items() if each.type.ternary]
-    if not ternary:
-        raise InputError(f"{student.path} has no ternary tensor. Leave out --convert to train some layers.")
-    for name in ternary:
-        if specs[name].type != kind:
-            raise InputError(
-                f"{name} has a scale for every {student.tensors[name].type.group} weights, which {kind.name} cannot "
-                f"hold with one for every {kind.group}. Use --format q2_0, or retrain without --convert."
-            )
-    report = Report(verify.size_metrics(specs.values()), headline=("bits_per_weight",))
-    report.notes.append(runtime.compatibility(specs, student.metadata))
-    if settings.dry_run:
-        report.notes.insert(0, f"Would write {len(ternary)} ternary tensors as {kind.name}.")
-        return finish_dry_run(spec, "CPU", report)
-
-    with open_run(spec, "CPU", [OUTPUT]) as run, runtime.llama_cpp_for(settings) as wait_for_llama_cpp:
-        candidate = run.checkpoint / _CANDIDATE
-        write_converted(student, kind, candidate)
-        result = container.read(candidate)
-        report.checks.append(verify.check_untouched(result, student, trained=()))
-        report.checks.append(verify_runtime.check_loads(wait_for_llama_cpp(), result, run.cache))
-        return run.finish(report, {OUTPUT: candidate})

@@ -143,7 +143,9 @@ class Network(ABC):
         with self.compute.autocast(), _Hooked(matrices, hook) if hook else nullcontext():
             output = functional_call(self.layers[layer], weights, (hidden, *arguments), keywords, tie_weights=False)
         if not isinstance(output, Tensor):
-            raise InputError(f"qat cannot run the layers of a {self.config.model_type} one by one. Choose another model.")
+            raise InputError(
+                f"qat cannot run the layers of a {self.config.model_type} one by one. Choose another model."
+            )
         return output
 
     def run_from(

@@ -8,7 +8,7 @@ from shared.config.settings import AnyCase, Sources, flag
 from shared.errors import InputError
 from shared.training.settings import DistributedSettings
 
-OUTPUT, MODELFILE = "model.gguf", "Modelfile"
+OUTPUT, CANDIDATE, MODELFILE = "model.gguf", "candidate.gguf", "Modelfile"
 TernaryFormat = Literal["q2_0", "pq2_0", "tq2_0"]
 StockFormat = Literal[
     "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "q2_k_s", "q2_k", "iq3_xxs", "iq3_xs", "iq3_s", "iq3_m",

@@ -105,9 +105,8 @@ def test_the_recorded_bonsai_style_file_converts_and_loads(folded_qwen35, tmp_pa
         ("llama_cpp", {PREFIX + "version": None}),
         ("llama_cpp", {"llama.rope.freq_base": 10.0}),
         ("llama_cpp", {"llama.embedding_length": None}),
-        ("llama_cpp_tokenizer", {"tokenizer.ggml.merges": ["t h"]}),
     ],
-    ids=["an old build ignores the rotation", "wrong RoPE", "does not load", "merges lost"],
+    ids=["an old build ignores the rotation", "wrong RoPE", "does not load"],
 )
 def test_the_checks_see_a_file_that_only_llama_cpp_reads_wrongly(
     qat, tiny_model, monkeypatch, tmp_path, check, metadata

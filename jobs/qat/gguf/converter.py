@@ -91,10 +91,10 @@ def _open_converter(conversion: Any, source: ModelSource, folder: Path, architec
         "model_arch": kind.model_arch,
         "no_mtp": True,  # transformers has no such blocks to train or to check
         "_SHARED_INPUT_MERGES": (),  # older builds of llama.cpp do not load merged tensors
-        "index_local_tensors": lambda *_: {},
     }
     all_f32 = conversion.base.gguf.LlamaFileType.ALL_F32
     model = type(kind.__name__, (kind,), changes)(folder, all_f32, folder / "unused", hparams=hparams)
+    model = getattr(model, "impl", model)  # one class only chooses among others
     model.dir_model_card = source.folder  # for the licence and the sampling settings
     return model
 

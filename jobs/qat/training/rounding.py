@@ -43,9 +43,9 @@ def damped(matrix: Tensor, share: float | Tensor, factor: float = 1) -> Tensor:
 
 
 def damped_hessian(input_hessian: Tensor, tokens: Tensor | None = None) -> Tensor:
-    """An expert's is damped more where it has few `tokens`."""
-    share = 0.03 if tokens is None else (input_hessian.shape[-1] / tokens.clamp_min(1)).clamp_min(0.03)
-    return damped(input_hessian, share, 1.1)
+    """Damped more where it comes from few `tokens`, or the errors would go to directions that those happen to lack."""
+    ratio = input_hessian.new_zeros(1) if tokens is None else input_hessian.shape[-1] / tokens.clamp_min(1)
+    return damped(input_hessian, torch.minimum(ratio, ratio.square()).clamp_min(0.03), 1.1)
 
 
 def damped_fisher(output_fisher: Tensor) -> Tensor:

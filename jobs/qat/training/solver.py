@@ -170,7 +170,7 @@ def solve_block(
             if not slot.experts:
                 fisher = damped_fisher(sensitivity.matrices[slot.name].to(weight.device))
                 weight = weight + _correction(slot, stage, weight, original, present, fisher, moments, validation)
-            hessian = damped_hessian(moments.hessian, moments.tokens if slot.experts else None)
+            hessian = damped_hessian(moments.hessian, moments.tokens)
             latents[slot.name] = _round(student, slot, weight, hessian, fisher, keep_codes)
         # One rank rounds each matrix: a difference in the last bit would give the others other codes.
         for number, slot in enumerate(own):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from jobs.qat import runtime, verify, verify_runtime
+from jobs.qat import runtime, verify, verify_runtime, verify_tokenizer
 from jobs.qat.gguf import container
 from jobs.qat.models import Student
 from jobs.qat.stock import Stock, interpolate
@@ -106,7 +106,7 @@ def test_a_runtime_that_reads_the_file_otherwise_fails(trained_qat, qat_settings
 
     monkeypatch.setattr(runtime, "find_llama_cpp", lambda: Path(sys.executable))
     monkeypatch.setattr(runtime, "run_in_llama_cpp", faulty_runtime)
-    monkeypatch.setattr(verify_runtime, "_tokenizer_request", lambda *_: {})
+    monkeypatch.setattr(verify_tokenizer, "check_tokenizer", lambda *_: [])
     monkeypatch.setattr(Stock, "neighbours", lambda *_: {})
     assert failed_checks(trained_qat(expect=3)) == {check}
 
@@ -122,6 +122,7 @@ def test_a_file_that_is_no_better_than_stock_fails(trained_qat, qat_settings, mo
 
     monkeypatch.setattr(runtime, "find_llama_cpp", lambda: Path(sys.executable))
     monkeypatch.setattr(verify_runtime, "check_runtime", lambda *_: None)
+    monkeypatch.setattr(verify_tokenizer, "check_tokenizer", lambda *_: [])
     monkeypatch.setattr(
         Stock, "neighbours", lambda self, _: {"x": container.read(self.cache.parent / "candidate.gguf")}
     )
