@@ -125,7 +125,7 @@ def _open_teacher(job: Job[QatSettings], plan: Plan, splits: Splits) -> tuple[Pl
 
 def _require_expressible(job: Job[QatSettings], plan: Plan, stock: Stock, splits: Splits) -> None:
     """Ask llama.cpp before any training, unless a ternary run would have to wait for it to be compiled."""
-    if not plan.ternary or runtime.find_llama_cpp():
+    if not plan.ternary or runtime.is_compiled():
         verify_tokenizer.require_tokenizer(stock.llama_cpp(), plan, job.source, job.settings.template_kwargs)
     if not plan.ternary:
         verify_runtime.require_runs(stock, job.source, splits.held_out[0].ids)

@@ -69,7 +69,12 @@ def quantize(model: str, request: dict[str, Any], folder: Path) -> dict[str, Any
     params.imatrix = (llama_cpp.llama_model_imatrix_data * (len(imatrix) + 1))(*imatrix) if imatrix else None
     params.tt_overrides = (llama_cpp.llama_model_tensor_override * (len(overrides) + 1))(*overrides)
     log: list[bytes] = []
-    callback = llama_cpp.llama_log_callback(lambda _, text, __: log.append(text) or sys.stderr.buffer.write(text))
+
+    def keep(_: int, text: bytes, __: Any) -> None:
+        log.append(text)
+        sys.stderr.buffer.write(text)
+
+    callback = llama_cpp.llama_log_callback(keep)
     llama_cpp.llama_log_set(callback, ctypes.c_void_p(0))
     reply = {}
     for name, params.ftype in request["file_types"].items():

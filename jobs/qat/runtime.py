@@ -66,6 +66,10 @@ def commands(folder: Path, file: Gguf, name: str, switches: dict[str, Any], reci
     return "\n  ".join(["Run it with:", *lines])
 
 
+def is_compiled() -> bool:
+    return bool(find_llama_cpp())
+
+
 @contextmanager
 def llama_cpp_for(settings: QatSettings) -> Iterator[Callable[[], Interpreter]]:
     """Yield a function that waits for llama.cpp. Where it is missing, it is compiled beside the block."""

@@ -48,8 +48,8 @@ def evaluate(
         targets.advance_to(layer + 1)
         for number, own in enumerate(states.values()):
             own.advance_to(layer + 1)
-            for total, part in zip(distances[:, number, layer], parts.values(), strict=True):
-                total += sum(batch.at_scored(relative_distance(own[batch], targets[batch])).sum() for batch in part)
+            for total, rows in zip(distances[:, number, layer], parts.values(), strict=True):
+                total += sum(batch.at_scored(relative_distance(own[batch], targets[batch])).sum() for batch in rows)
 
     # Students whose heads fit side by side share the teacher's logits.
     names, together = list(students), max(1, HEAD_BYTES // teacher.head.nbytes)

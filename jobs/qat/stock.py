@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -82,7 +83,8 @@ class Stock:
             "types": {name: kind.id for name, kind in (types or {}).items()},
         }
         with tempfile.TemporaryDirectory(dir=self.cache) as folder:
-            np.savez(Path(folder, "imatrix.npz"), **{name: means.numpy() for name, means in imatrix.items()})
+            arrays: dict[str, Any] = {name: means.numpy() for name, means in imatrix.items()}
+            np.savez(Path(folder, "imatrix.npz"), **arrays)
             try:
                 return call_worker(self.python, "quantize", self.base.path, request, Path(folder))
             except LlamaCppError as error:

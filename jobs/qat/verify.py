@@ -73,7 +73,7 @@ def score_files(
     students = {name: open_in_fp32(job, plan, file) for name, file in files.items()}
     held_out = {"": make_batches(splits.held_out, settings.batch_tokens)}
     scores = evaluate(teacher, students, held_out, scratch, "Evaluating")[""]
-    own = {name: students[name] for name in ("before", "after", "student") if name in students}
+    own = {name: each for name, each in students.items() if name in ("before", "after", "student")}
     for name in own:
         metrics = scores[name].metrics(settings.distance_layers, settings.alpha)
         report.metrics |= {f"{key}_{name}": value for key, value in metrics.items()}

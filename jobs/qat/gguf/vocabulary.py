@@ -93,7 +93,7 @@ def add_vocabulary(model: Any, source: ModelSource, wanted: bool) -> None:
     roles = _stop_roles(writer, source, generation, template.terminator)
     before, after = added_ids(tokenizer, chat)
     # Where a file names no BOS, llama.cpp takes an ordinary token for one.
-    starts = [*before, tokenizer.bos_token_id, getattr(source.config, "bos_token_id", None), roles["eos"]]
+    starts: list[Any] = [*before, tokenizer.bos_token_id, getattr(source.config, "bos_token_id", None), roles["eos"]]
     roles["bos"] = next(index for index in starts if index in range(source.config.vocab_size))
     for role, index in (roles | {"unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}).items():
         if index is not None and index < source.config.vocab_size:
@@ -155,9 +155,9 @@ def _add_sampling(writer: Any, generation: dict[str, Any]) -> None:
     for key, usual in _NO_PLACE.items():
         if generation.get(key) and generation[key] != usual:
             _refuse(key, "Remove it from generation_config.json")
-    for key, (usual, name) in _SAMPLING.items():
+    for key, (default, name) in _SAMPLING.items():
         if generation.get("do_sample") and generation.get(key) is None:
-            getattr(writer, f"add_sampling_{name}")(usual)
+            getattr(writer, f"add_sampling_{name}")(default)
     if generation.get("do_sample") is False:
         writer.add_sampling_temp(0.0)
     writer.add_suppress_tokens(generation.get("suppress_tokens") or [])

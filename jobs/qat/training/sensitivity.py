@@ -62,7 +62,7 @@ def _sweep(training: Training) -> dict[str, Tensor]:
     teacher, plan, batches = training.teacher, training.plan, training.probed_batches
     tables = [slot for slot in teacher.layer_slots(None, "table") if slot.name in plan.fresh]
     first = 0 if tables or plan.budget else plan.layers[0]
-    states, inputs, statistics = States(teacher, batches, training.run.cache), {}, {}
+    states, inputs, statistics = States(teacher, batches, training.run.cache), {}, dict[str, Tensor]()
     for layer in track(range(teacher.depth), "Measuring the inputs"):
         if layer >= first:
             inputs[layer] = states.fork(batches)
