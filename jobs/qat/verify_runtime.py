@@ -62,12 +62,13 @@ def _rounding_kl(student: Student, rows: list[list[int]], kept: int, states: Ten
     return _token_kls(student, states, student.logits(torch.cat([each[0, -kept:] for each in hidden]))).mean().item()
 
 
-def _check_gap(name: str, student: Student, rows: list[list[int]], logits: Tensor, kl: float, where: str) -> Check:
+def _gap(student: Student, rows: list[list[int]], logits: Tensor, kl: float) -> tuple[float, float]:
+    """The KL from the student to llama.cpp's `logits`, which are those of the rows' last tokens, and its limit."""
     states = torch.cat([student.final_states(torch.tensor(ids)) for ids in rows])[-len(logits) :]
     gap, limit = _token_kls(student, states, logits).mean().item(), _GAP_FLOOR + _GAP_PER_KL * min(kl, 1.0)
     if gap > limit and any(packed.type.group == 256 for packed in student.tensors.values()):
         limit += _GAP_PER_ROUNDING * _rounding_kl(student, rows, len(logits), states)
-    return Check.at_most(name, gap, limit, f"KL from our evaluation of the file to llama.cpp's, {where}")
+    return gap, limit
 
 
 @torch.no_grad()
@@ -123,8 +124,10 @@ def check_runtime(
         return
 
     (short, long), kl = logits.split([len(is_scored), kept[-1]]), report.metrics["kl_after"]
-    report.checks.append(_check_gap("llama_cpp", student, rows, short, kl, f"over {len(short)} tokens"))
-    report.checks.append(_check_gap("llama_cpp_long", student, [long_row], long, kl, f"near position {length:,}"))
+    detail = f"KL from our evaluation of the file to llama.cpp's, over {len(short)} tokens"
+    report.checks.append(Check.at_most("llama_cpp", *_gap(student, rows, short, kl), detail))
+    detail = f"the same near position {length:,}"
+    report.checks.append(Check.at_most("llama_cpp_long", *_gap(student, [long_row], long, kl), detail))
     student.release_head()
     if any(is_scored):
         states = torch.cat([teacher.final_states(torch.tensor(ids)) for ids in rows])

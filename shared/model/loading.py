@@ -135,7 +135,8 @@ def model_for(settings: JobSettings, check_tokenizer: bool = True, **smoke_sizes
             logger.warning(f"--model {source.name} has no weights. A real run needs them.")
             if source.tokenizer is None and not settings.data:
                 logger.warning(f"--model {source.name} has no tokenizer, so a stand-in counts the built-in sample.")
-                source = replace(source, tokenizer=tiny_tokenizer())
+                stand_in = tiny_tokenizer()
+                source = replace(source, tokenizer=stand_in, stop_ids=[stand_in.eos_token_id])
         yield source
         return
     with temporary_folder() as folder:
