@@ -14,14 +14,16 @@ qat:
     block-epochs steps end-to-end-code-lr validation-rows eval-rows other-data other-rows max-kl max-length batch-tokens
     gpus nodes node-rank leader wait-minutes size bits built-in-share
   values: >
-    SIZE=5GB BITS=3.5 FORMAT=q4_k_m FORMAT=iq4_xs FORMAT=f16 LAYERS=7,8 LAYERS=0-3,9 ROTATE=0 ROTATE=1 LLAMA_CPP=0 STUDENT=a.gguf+CONVERT=1+FORMAT=q2_0 FORMAT=pq2_0 FORMAT=tq2_0 CONFIG=smollm2-cpu
+    SIZE=5GB BITS=3.5 FORMAT=q4_k_m FORMAT=iq4_xs FORMAT=f16 CONFIG=qwen-27b
+    LAYERS=7,8 LAYERS=0-3,9 ROTATE=0 ROTATE=1 LLAMA_CPP=0 STUDENT=a.gguf+CONVERT=1+FORMAT=q2_0 FORMAT=pq2_0 FORMAT=tq2_0 CONFIG=smollm2-cpu
     CONFIG=bonsai-27b
   negated: rotate llama-cpp
   files: model.gguf
   metrics: >
     kl_before kl_after kl_student distance_before distance_after agreement_before agreement_after objective_before
     objective_after kl_other_before kl_other_after codes_changed codes_changed_share bits_per_weight ternary_share
-  checks: written values kl max_kl kl_student untouched llama_cpp llama_cpp_tokenizer
+    file_bytes kl_p99_after domains
+  checks: written values kl max_kl kl_student untouched llama_cpp llama_cpp_tokenizer llama_cpp_long beats_stock size
 
 sft:
   flags: >

@@ -108,7 +108,9 @@ def read_data(job: Job[QatSettings]) -> Splits:
     seed = "".join([str(settings.seed), *job.spec.digests("student").values()])
     share = settings.built_in_share if settings.data and source.tokenizer is not None else 0
     train = _first_examples(split.rest(encode, seed), (1 - share) * settings.training_tokens(), _SHORT_ANSWER)
-    split.check(len(train), len(validation), len(held_out))
+    sizes = len(train), len(validation), len(held_out)
+    if settings.data or settings.eval_data or not all(sizes):  # a short context may lose many of the built-in prompts
+        split.check(*sizes)
     built_in = []
     if share:
         rows = _sample_rows(job.spec.built_in.file("calibration", SAMPLES / _CALIBRATION), encode, seed)
@@ -136,13 +138,8 @@ def add_answers(
 ) -> Splits:
     """Let the teacher answer the bare prompts. Training rows are taken a group at a time, until there are enough."""
     max_length = min(settings.max_length, teacher.config.max_position_embeddings)
-    own, built_in = (
-        [examples[start : start + size] for start in range(0, len(examples), size)]
-        for examples, size in (
-            (splits.train, _BATCHES_IN_A_GROUP * settings.answer_batch),
-            (splits.built_in, _MIXED_GROUP),
-        )
-    )
+    own = _groups(splits.train, _BATCHES_IN_A_GROUP * settings.answer_batch)
+    built_in = _groups(splits.built_in, _MIXED_GROUP)
     groups = [splits.validation + splits.held_out + splits.other, *own, *built_in]
     planned = _prompt_batches(groups, settings.answer_batch)
     pending = {offset: prompts for batches in planned for offset, prompts in batches.items()}
@@ -182,6 +179,10 @@ def add_answers(
         rows = ([each] for examples in answered(range(1 + len(own), len(groups))) for each in examples)
         mixed = _first_examples(rows, tokens)
     return Splits(train, mixed, complete(splits.validation), complete(splits.held_out), complete(splits.other))
+
+
+def _groups(examples: list[Example], size: int) -> list[list[Example]]:
+    return [examples[start : start + size] for start in range(0, len(examples), size)]
 
 
 def _prompt_batches(groups: list[list[Example]], size: int) -> list[PromptBatches]:

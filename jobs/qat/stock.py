@@ -68,7 +68,8 @@ class Stock:
     def _quantize(
         self, names: list[str], output: Path | None, types: dict[str, TensorType] | None = None
     ) -> dict[str, dict[str, str]]:
-        imatrix = {key[8:]: means for key, means in self.statistics.items() if key.startswith("imatrix/")}
+        keys = {name: f"imatrix/{name}" for name in self.layout.slots}
+        imatrix = {name: self.statistics[key] for name, key in keys.items() if key in self.statistics}
         for name in self.layout.slots if types else ():  # llama-imatrix leaves the tables out
             if f"hessian/{name}" in self.statistics:
                 energy = self.statistics[f"hessian/{name}"].diagonal()
@@ -118,10 +119,9 @@ class Stock:
         """The files whose tensors take just fewer and just more than `size` bytes; one, where that is all."""
         sizes = {}
         for name, types in self._quantize([name for name in STOCK_FORMATS if name not in _SUPERSEDED], None).items():
-            changed = {
-                tensor: Spec(BY_NAME[kind.lower()], self.base.tensors[tensor].shape) for tensor, kind in types.items()
-            }
-            sizes[name] = total_bytes(self.base.specs | changed)
+            kinds = {tensor: BY_NAME[kind.lower()] for tensor, kind in types.items()}
+            specs = {tensor: Spec(kinds.get(tensor, kind), shape) for tensor, (kind, shape) in self.base.specs.items()}
+            sizes[name] = total_bytes(specs)
         below = max((name for name in sizes if sizes[name] <= size), key=sizes.__getitem__, default=None)
         above = min((name for name in sizes if sizes[name] >= size), key=sizes.__getitem__, default=None)
         return {name: self._file(name) for name in dict.fromkeys([below, above]) if name}

@@ -88,7 +88,7 @@ def score_files(
         report.metrics["domains"] = figures
         columns = ["domain", "KL", "99th percentile", "top token agrees"]
         report.tables.append(Table("KL by domain", columns, [[name, *each.values()] for name, each in figures.items()]))
-        report.notes.append(report.tables[-1].as_text())
+        report.notes.append("KL by domain: " + ", ".join(f"{name} {each['kl']:.3g}" for name, each in figures.items()))
     report.metrics["held_out_tokens"] = sum(example.trained_tokens for example in splits.held_out)
     report.metrics |= size_metrics(files["after"].specs.values()) | {"file_bytes": files["after"].path.stat().st_size}
     report.headline = _HEADLINE
@@ -150,15 +150,9 @@ def add_types(report: Report, plan: Plan) -> None:
     kinds = {slot.name: plan.specs[slot.name].type for slot in slots}
     series: dict[str, list[tuple[float, float]]] = {}
     for slot in slots:
-        label, bits = slot.name.split(".")[-2], 8 * kinds[slot.name].block_bytes / kinds[slot.name].group
-        at = (
-            slot.layer
-            if slot.layer is not None
-            else -1
-            if slot.name == rotation.EMBEDDING
-            else max(plan.layers, default=0) + 1
-        )
-        series.setdefault(label, []).append((at, bits))
+        kind, is_head = kinds[slot.name], slot.name == rotation.HEAD
+        at = max(each.layer or 0 for each in slots) + 1 if is_head else -1 if slot.layer is None else slot.layer
+        series.setdefault(slot.name.split(".")[-2], []).append((at, 8 * kind.block_bytes / kind.group))
     report.plots.append(Plot("The type of each tensor", "layer", "bits a weight", series))
     report.metrics["types"] = dict(Counter(kind.name for kind in kinds.values()).most_common())
     report.tables.append(Table("Types", ["tensor", "type"], [[name, kind.name] for name, kind in kinds.items()]))

@@ -74,15 +74,9 @@ def _gap(student: Student, rows: list[list[int]], logits: Tensor, kl: float) -> 
 @torch.no_grad()
 def require_runs(stock: Stock, source: ModelSource, ids: list[int]) -> None:
     """Refuse, before any training, a model whose unquantised file llama.cpp does not run as transformers does."""
-    python, base, teacher, scratch, ids = (
-        stock.python,
-        stock.base,
-        stock.teacher.exact(),
-        stock.cache,
-        ids[:_FIRST_TOKENS],
-    )
+    teacher, ids = stock.teacher.exact(), ids[:_FIRST_TOKENS]
     try:
-        logits, _ = runtime.run_in_llama_cpp(python, base, {"rows": [ids]}, scratch)
+        logits, _ = runtime.run_in_llama_cpp(stock.python, stock.base, {"rows": [ids]}, stock.cache)
         gap = _token_kls(teacher, teacher.final_states(torch.tensor(ids)), logits).mean().item()
         problem = "" if gap <= _GAP_FLOOR else f"llama.cpp computes something else, at a KL of {gap:.2g}"
     except LlamaCppError as error:
@@ -96,12 +90,7 @@ def require_runs(stock: Stock, source: ModelSource, ids: list[int]) -> None:
 
 @torch.no_grad()
 def check_runtime(
-    report: Report,
-    python: Interpreter,
-    student: Student,
-    teacher: Teacher,
-    examples: list[Example],
-    scratch: Path,
+    report: Report, python: Interpreter, student: Student, teacher: Teacher, examples: list[Example], scratch: Path
 ) -> None:
     """Compare llama.cpp's logits with this job's, and add its KL and a chat. Reads `kl_after`."""
     if isinstance(python, str):
@@ -131,9 +120,8 @@ def check_runtime(
     student.release_head()
     if any(is_scored):
         states = torch.cat([teacher.final_states(torch.tensor(ids)) for ids in rows])
-        report.metrics["kl_llama_cpp"] = (
-            _token_kls(teacher, states, short)[torch.tensor(is_scored).bool()].mean().item()
-        )
+        kls = _token_kls(teacher, states, short)
+        report.metrics["kl_llama_cpp"] = kls[torch.tensor(is_scored).bool()].mean().item()
         teacher.release_head()
     if reply.get("answer") is not None:
         chat = [[_CHAT[0]["content"], reply["answer"]]]

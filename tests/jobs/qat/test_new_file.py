@@ -211,3 +211,8 @@ def test_fisher_matrices_that_are_too_large_to_save_are_measured_again(qat, fini
     monkeypatch.setattr("jobs.qat.training.sensitivity.LARGEST_SAVED", 0)
     again, saved = (lines_of(folder / "metrics.jsonl")[0] | {"stage": 0} for folder in (qat(), finished_qat))
     assert again == pytest.approx(saved, rel=0.1) and again["start"] == pytest.approx(saved["start"], rel=1e-2)
+
+
+def test_built_in_prompts_that_do_not_fit_the_context_are_no_error(qat):
+    metrics = report_of(qat(data=None, max_length=96, dry_run=True))["metrics"]
+    assert metrics["rows"] == 192 and metrics["rows_dropped"] > 0.2 * 192
