@@ -49,6 +49,13 @@ def main(root: Path, collect: bool) -> str | None:
                 f"pip cannot install the dependencies and keep what the base has ({have}). If it reports a conflict "
                 "above, choose a BASE_IMAGE within the ranges in pyproject.toml."
             )
+        if not collect and "triton" in kept:  # only a GPU build of torch brings it
+            for kernels in project["project"]["optional-dependencies"]["linear-attention"]:
+                # causal-conv1d compiles against the base's torch.
+                if not _pip(
+                    "install", "--no-build-isolation", "--constraint", str(constraints), "--find-links", wheels, kernels
+                ):
+                    print(f"The image lacks {kernels}, so Qwen3.5 will run slower in it.", file=sys.stderr)
         if collect:
             missing = (item["metadata"] for item in json.loads(report.read_bytes())["install"])
             names = [f"{item['name']}=={item['version']}" for item in missing]

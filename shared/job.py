@@ -20,8 +20,10 @@ from shared.data.split import Split, index_rows
 from shared.data.store import RowStore
 from shared.errors import InputError
 from shared.files import temporary_folder
+from shared.model.attention import check_linear_attention
 from shared.model.devices import Compute, choose_compute
 from shared.model.loading import ModelSource, model_digests, model_for
+from shared.model.tuning import tuning_outcomes
 from shared.run.folder import check_writable
 from shared.run.identity import Inputs, RunSpec, Settings, find_run
 from shared.run.report import Report, Table
@@ -80,6 +82,10 @@ class Job(Generic[Settings]):
         for label, counts in self.row_counts.items():
             columns = ["fate", "reason", "rows", "first"]
             report.tables.append(Table(f"Rows of {label} that were dropped or cut", columns, counts.losses()))
+        if outcomes := tuning_outcomes():
+            report.metrics["tuned"] = outcomes
+        if dropped := [name for name, is_kept in outcomes.items() if not is_kept]:
+            report.notes.append(f"These tuned paths failed here, and the plain ones were taken: {', '.join(dropped)}.")
         if not self._run:
             return finish_dry_run(self.spec, str(self.compute), report)
         return self._run.finish(report, outputs or {}, sound)
@@ -104,14 +110,15 @@ def start_job(
         if not given.dry_run:
             common = {"model": (lambda _: {"smoke": "random"}) if given.smoke else model_digests, **common}
         spec = _find_run_on_main_rank(name, given, {**common, **inputs})
-        compute = choose_compute(device, spec.settings.dtype)
+        compute = choose_compute(device, spec.settings.dtype, spec.settings.compile)
         if world_size() > 1:  # `auto` could differ between nodes
             dtype = "bf16" if compute.dtype == torch.bfloat16 else "fp32"
-            compute = choose_compute(device, on_main_rank(lambda: dtype))
+            compute = choose_compute(device, on_main_rank(lambda: dtype), spec.settings.compile)
         pinned = spec.settings.model_copy(update={"model": spec.pinned("model")})
         source = smoke_model or stack.enter_context(model_for(pinned, **model_options))
         if source.revision and not smoke_model:
             spec.commits["model"] = source.revision  # the hub may move on before the run is recorded
+        check_linear_attention(source.config)
         yield Job(spec, compute, source, stack.enter_context(temporary_folder()), stack)
 
 

@@ -2,11 +2,11 @@
 every job:
   flags: >
     model trust-remote-code data eval-data columns out overwrite device dtype seed dry-run smoke config max-unusable
-    keep-passed verbose quiet chat-template-kwargs
+    keep-passed compile verbose quiet chat-template-kwargs
   values: SMOKE=1 DEVICE=cpu+DTYPE=fp32 DTYPE=bf16 RUNNER=local
   files: report.html report.json metrics.jsonl settings.yaml run.json checkpoint
   report: format job status settings environment inputs outputs metrics checks notes tables
-  metrics: rows rows_dropped rows_cut memory_bytes gpu_memory_bytes
+  metrics: rows rows_dropped rows_cut memory_bytes gpu_memory_bytes disk_bytes gpu_disk_bytes host_bytes
 
 qat:
   flags: >
@@ -82,6 +82,7 @@ bench:
 make:
   targets: >
     help qat sft draft live bench pipeline llama-cpp images test test-integration test-release test-gpu benchmarks
+    benchmark-gpu gpu-wheels
     benchmark-qat benchmark-sft benchmark-draft benchmark-live benchmark-bench benchmark-scaling
   variables: GSM8K ALPACA WIKITEXT REPEATS STROP_CACHE
   placement: GPU IMAGE NAMESPACE QUEUE

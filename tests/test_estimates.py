@@ -1,59 +1,73 @@
 """--dry-run's memory: for the large recipes from a config alone, and against measured runs."""
 
+import re
 import sys
 
 import pytest
 import transformers
+import yaml
 
+from benchmarks.gpu_parts import QWEN3_8B, QWEN35_27B
 from benchmarks.peak import measure
 from shared.model.tiny import save_tiny_model
 from tests.helpers import QUICK_BENCH, QUICK_DRAFT, QUICK_LIVE, QUICK_QAT, QUICK_SFT, ROOT, flags, report_of, strop
 from tests.servers import FaultyEngine, serving
 
-QWEN3_8B = {
-    "model_type": "qwen3",
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 40960,
+KIMI_K2 = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 163840,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "n_routed_experts": 384,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "max_position_embeddings": 131072,
 }
-QWEN35_27B = {
-    "model_type": "qwen3_5_text",
-    "vocab_size": 248320,
-    "hidden_size": 5120,
-    "intermediate_size": 17408,
-    "num_hidden_layers": 64,
-    "num_attention_heads": 24,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 48,
+# Of each recipe for GPUs: its model, and in GB the least that it can need, what it has on each GPU, and its download.
+RECIPES = {
+    "sft/lora-8b": (QWEN3_8B, 2 * 8.2, 40, 17),  # the frozen weights in bf16
+    "sft/fsdp-8b": (QWEN3_8B, 16 * 8.2 / 8, 40, 17),  # weights, gradients and moments in fp32, over eight GPUs
+    "draft/qwen3-8b": (QWEN3_8B, 2 * 8.2 + 16 * 1.0, 80, 17),  # the target, and the drafter in training
+    "draft/kimi-k2-8xmi300x": (KIMI_K2, 4.7, 0.15 * 192, 1030),  # the embedding and the head, beside SGLang
+    "bench/8k": (QWEN3_8B, 2 * 8.2 + 19, 80, 17),  # the weights and the largest dense cache
+    "qat/bonsai-27b": (QWEN35_27B, 32 * 0.37, 80, 62),  # one block in training
+    "qat/qwen-27b": (QWEN35_27B, 4 * 4 * 0.3, 80, 55),  # four second moments of the widest input
+    "live/qwen3.5-27b": (QWEN35_27B, 54 + 11, 0.6 * 180, 55),  # gradients and the optimiser, beside vLLM
 }
 
 
-@pytest.mark.parametrize(
-    ("job", "recipe", "config", "least", "card"),
-    [
-        ("sft", "lora-8b", QWEN3_8B, 2 * 8.2, 40),  # the frozen weights in bf16
-        ("sft", "fsdp-8b", QWEN3_8B, 16 * 8.2 / 8, 40),  # weights, gradients and moments in fp32, over eight GPUs
-        ("draft", "qwen3-8b", QWEN3_8B, 2 * 8.2 + 16 * 1.0, 80),  # the target, and the drafter in training
-        ("bench", "8k", QWEN3_8B, 4 * 8.2, 80),  # the gate in fp32
-        ("qat", "bonsai-27b", QWEN35_27B, 32 * 0.37, 80),  # one block in training
-        ("qat", "qwen-27b", QWEN35_27B, 4 * 4 * 0.3, 80),  # four second moments of the widest input
-        ("live", "qwen3.5-27b", QWEN35_27B, 54 + 11, 0.6 * 180),  # gradients and the optimiser
-    ],
-)
-def test_a_large_recipe_fits_the_gpu_that_it_names(tmp_path, job, recipe, config, least, card):
-    transformers.AutoConfig.for_model(**config).save_pretrained(tmp_path / "model")
-    (tmp_path / "recipe.yaml").write_text(
-        "".join(line for line in (ROOT / f"jobs/{job}/recipes/{recipe}.yaml").open() if not line.startswith("data:"))
-    )
-    place = {"config": tmp_path / "recipe.yaml", "model": tmp_path / "model", "out": tmp_path / "run"}
+def test_every_recipe_is_for_a_small_model_or_is_sized_here():
+    recipes = {f"{path.parts[-3]}/{path.stem}": path.read_text() for path in ROOT.glob("jobs/*/recipes/*.yaml")}
+    assert {name for name, text in recipes.items() if "GPU" in text or "MI300X" in text} == RECIPES.keys()
+
+
+def dry_run(folder, job, settings, config):
+    transformers.AutoConfig.for_model(**config).save_pretrained(folder / "model")
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(settings))
+    place = {"config": folder / "recipe.yaml", "model": folder / "model", "out": folder / "run"}
     assert strop(job, **place, device="cpu", dry_run=True) == 0
-    assert least < report_of(tmp_path / "run")["metrics"]["gpu_memory_bytes"] / 1e9 < card
+    return report_of(folder / "run")["metrics"]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_large_recipe_fits_its_gpu_its_pod_and_its_claim(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("jobs.draft.job.require_python", lambda *_: None)
+    (job, recipe), (config, least, card, download) = name.split("/"), RECIPES[name]
+    text = (ROOT / f"jobs/{job}/recipes/{recipe}.yaml").read_text()
+    metrics = dry_run(
+        tmp_path, job, {key: value for key, value in yaml.safe_load(text).items() if key != "data"}, config
+    )
+    assert least < metrics["gpu_memory_bytes"] / 1e9 < card
+    [pod] = re.findall(r"limits: .*memory: (\d+)Gi", (ROOT / f"k8s/base/{job}.yaml").read_text())
+    assert metrics["host_bytes"] < int(pod) * 2**30
+    claim = re.search(r"(?:claim of|storage:) (\d+)Gi", text + (ROOT / "k8s/base/storage.yaml").read_text())
+    assert metrics["gpu_disk_bytes"] + download * 1e9 < int(claim[1]) * 2**30
+
+
+def test_benchs_gate_fits_27b_on_one_gpu(tmp_path):
+    config = QWEN3_8B | {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 56}
+    assert 2 * 27e9 < dry_run(tmp_path, "bench", {}, config)["gpu_memory_bytes"] < 70e9
 
 
 # Of 60 million weights or more, so that they count for more than the libraries.

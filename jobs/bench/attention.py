@@ -12,12 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from jobs.bench.plan import Plan
+from shared.model.attention import flash_takes, flex
+from shared.model.tuning import Tuned
 
 _NAME = "strop_split"
+_FLEX_BLOCK = 128
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]  # (layer, query, key, value, scale) -> output
 
 
@@ -63,11 +67,7 @@ def _block_mask(start: int, blocks: int, block: int, group: int, sinks: int, win
     return torch.zeros_like(visible, **like).masked_fill_(~visible, -torch.inf)[None]
 
 
-def windowed_attention(query: Tensor, recent: list[Tensor], sinks: list[Tensor], start: int, scale: float) -> Tensor:
-    """Local attention in O(tokens x window), for queries from position `start` on.
-
-    `recent` holds keys and values from one window before `start`, and `sinks` those of the first positions.
-    """
+def _windowed_by_sdpa(query: Tensor, recent: list[Tensor], sinks: list[Tensor], start: int, scale: float) -> Tensor:
     batch, heads, group, tokens, head_dim = query.shape
     window = recent[0].shape[2] - tokens
     # A block of queries shares one span of keys. Small blocks waste less attention, and large ones copy less.
@@ -86,6 +86,46 @@ def windowed_attention(query: Tensor, recent: list[Tensor], sinks: list[Tensor],
     query = folded.reshape(batch * heads, blocks, -1, head_dim)
     output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
     return output.reshape(folded.shape).transpose(2, 3).flatten(3, 4)[:, :, :, :tokens]
+
+
+@lru_cache(maxsize=1)
+def sparse_mask(start: int, tokens: int, sinks: int, window: int, device: torch.device) -> BlockMask:
+    """For keys that are the sinks, the window before `start`, and the tokens. It never holds a mask of single keys."""
+    # Tensors, so that compiled code does not take each new number for a new function.
+    first, sink_count, span = (torch.full((), each, device=device) for each in (start, sinks, window))
+
+    def visible(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
+        position = key - sink_count - span + first
+        recent = (position >= sink_count) & (position <= query + first) & (position > query + first - span)
+        return torch.where(key < sink_count, key <= query + first, recent)
+
+    lengths = tokens, sinks + window + tokens
+    queries, keys = (torch.arange(0, length, _FLEX_BLOCK, device=device) for length in lengths)
+    offsets = keys - sinks - queries[:, None]
+    is_read = (keys < sinks) | ((offsets > -_FLEX_BLOCK) & (offsets < window + _FLEX_BLOCK))
+    indices = is_read.int().argsort(dim=-1, descending=True, stable=True)
+    blocks = is_read.sum(-1).int()[None, None], indices.int()[None, None]
+    return BlockMask.from_kv_blocks(*blocks, BLOCK_SIZE=_FLEX_BLOCK, mask_mod=visible, seq_lengths=lengths)
+
+
+def windowed_by_flex(query: Tensor, recent: list[Tensor], sinks: list[Tensor], start: int, scale: float) -> Tensor:
+    tokens = query.shape[3]
+    key, value = (torch.cat(parts, 2) for parts in zip(sinks, recent, strict=True))
+    mask = sparse_mask(start, tokens, sinks[0].shape[2], recent[0].shape[2] - tokens, query.device)
+    return flex(query.flatten(1, 2), key, value, mask, scale).unflatten(1, query.shape[1:3])
+
+
+_windowed_tuned = Tuned("block-sparse prefill", _windowed_by_sdpa, windowed_by_flex)
+
+
+def windowed_attention(query: Tensor, recent: list[Tensor], sinks: list[Tensor], start: int, scale: float) -> Tensor:
+    """Local attention in O(tokens x window), for queries from position `start` on.
+
+    `recent` holds keys and values from one window before `start`, and `sinks` those of the first positions.
+    """
+    # A chunk within one block gains nothing, and would be no test of the kernel.
+    is_sparse = flash_takes(query) and query.shape[3] > _FLEX_BLOCK
+    return (_windowed_tuned if is_sparse else _windowed_by_sdpa)(query, recent, sinks, start, scale)
 
 
 def local_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, sinks: int, window: int) -> Tensor:

@@ -3,7 +3,8 @@
 Unlike in StreamingLLM (Xiao et al., 2023), positions stay absolute, so keys are cached after RoPE.
 """
 
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,14 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from jobs.bench.attention import HeadSplit, causal_attention, hidden_states, windowed_attention
-from jobs.bench.model import head_dim, max_context
+from jobs.bench.model import compute_dtype, head_dim, max_context
 from jobs.bench.plan import Plan
+from shared.model.attention import decode_varlen, flash_takes
+from shared.model.families import has_steady_rope
+from shared.model.graphs import capture
+from shared.model.tuning import agrees, is_tuned
 
-_GRAPH_WARMUPS = 2
+_PROBE_SLOTS = 1100  # enough for the kernel to split a row's keys
 
 
 def ring_slots(positions: Tensor, sinks: int, window: int) -> Tensor:
@@ -22,10 +27,40 @@ def ring_slots(positions: Tensor, sinks: int, window: int) -> Tensor:
     return torch.where(positions < sinks, positions, sinks + (positions - sinks) % window)
 
 
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs: each stream keeps a cuBLAS workspace, which would count in later peaks."""
-    return torch.cuda.Stream(device)
+def _attend_masked(query: Tensor, store: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """`query` [batch, heads, group, head_dim] reads all slots. A group's heads become positions of their KV head."""
+    return scaled_dot_product_attention(query, store[0], store[1], mask, scale=scale)
+
+
+def _attend_live(query: Tensor, store: Tensor, starts: Tensor, used: Tensor, scale: float) -> Tensor:
+    """The same, reading only the `used` slots of each head. `starts` and `used` may be longer than needed."""
+    query, key, value = (each.flatten(0, 1) for each in (query, *store))
+    output = decode_varlen(query, key, value, starts[:, : len(query) + 1], used[: len(query)], scale)
+    return output.unflatten(0, store.shape[1:3])
+
+
+def _row_starts(rows: int, slots: int, device: torch.device) -> Tensor:
+    queries = torch.arange(rows + 1, dtype=torch.int32, device=device)
+    return torch.stack([queries, queries * slots])
+
+
+def _can_read_live(config: Any, like: Tensor) -> bool:
+    """Whether flash attention takes this model's heads, and agrees with a mask on a store that is partly filled."""
+    generator, group = (
+        torch.Generator(like.device).manual_seed(0),
+        config.num_attention_heads // config.num_key_value_heads,
+    )
+    random = partial(torch.randn, generator=generator, device=like.device, dtype=like.dtype)
+    query, store = random(2, 2, group, head_dim(config)), random(2, 2, 2, _PROBE_SLOTS, head_dim(config))
+    used = torch.arange(1, 5, dtype=torch.int32, device=like.device) ** 5
+    mask = torch.arange(_PROBE_SLOTS, device=like.device) < used.view(2, 2, 1, 1)
+    starts, scale = _row_starts(4, _PROBE_SLOTS, like.device), head_dim(config) ** -0.5
+    # Row by row, or the row of one key would hide the others.
+    return flash_takes(query) and agrees(
+        "flash decoding",
+        lambda: _attend_masked(query, store, mask, scale).flatten(0, 1).unbind(),
+        lambda: _attend_live(query, store, starts, used, scale).flatten(0, 1).unbind(),
+    )
 
 
 def storage_bytes(tensors: list[Tensor]) -> int:
@@ -44,7 +79,7 @@ class SplitDecoder:
         self.seen = 0
         self._splits = [HeadSplit(is_global, model.device) for is_global in plan.is_global]
         lengths = (capacity, plan.sinks + plan.window)
-        zeros = partial(torch.zeros, dtype=model.dtype, device=model.device)
+        zeros = partial(torch.zeros, dtype=compute_dtype(model), device=model.device)
         # For each layer, the global and the local store. Each is [keys and values, batch, heads, slots, head_dim].
         self._stores = [
             [
@@ -57,8 +92,12 @@ class SplitDecoder:
         # A step reads these two tensors and no Python number, so its shapes and its launches never change.
         self._token = zeros(batch, 1, dtype=torch.long)
         self._position = zeros(1, dtype=torch.long)
-        changing_rope = model.config.rope_parameters["rope_type"] in ("dynamic", "longrope")  # these read the position
-        self.graph = self._capture() if graph and model.device.type == "cuda" and not changing_rope else None
+        self._dtype, rows = compute_dtype(model), batch * model.config.num_key_value_heads
+        self._reads_live = is_tuned(model.device) and _can_read_live(model.config, zeros(0))
+        self._starts = [_row_starts(rows, slots, model.device) for slots in lengths] if self._reads_live else []
+        self.graph: Callable[[], Tensor] | None = None
+        if graph and is_tuned(model.device) and has_steady_rope(model.config) and capacity > 1:
+            self._capture()
 
     def kv_bytes(self) -> int:
         return storage_bytes([store for stores in self._stores for store in stores])
@@ -105,40 +144,49 @@ class SplitDecoder:
         """Add one token to each row, and return the logits [batch, vocab]. The next step may overwrite them."""
         self._position.fill_(self._advance(1))
         self._token.copy_(tokens.view(-1, 1))
-        if self.graph is None:
-            return self.static_step()
-        graph, logits = self.graph
-        graph.replay()
-        return logits
+        return (self.graph or self.static_step)()
 
     def static_step(self) -> Tensor:
-        """The part of `step` that a graph captures. It attends over all slots, and masks the empty ones."""
+        """The part of `step` that a graph captures."""
         position = self._position
         written = position, ring_slots(position, self.plan.sinks, self.plan.window)
-        masks = [torch.where(slots <= position, 0, -torch.inf).to(self.model.dtype)[None] for slots in self._slots]
+        readers: list[Callable[..., Tensor]] = []
+        for index, slots in enumerate(self._slots):
+            if self._reads_live:
+                used = (position + 1).clamp_max(len(slots)).int().repeat(self._starts[index].shape[1] - 1)
+                readers.append(partial(_attend_live, starts=self._starts[index], used=used))
+            else:
+                mask = torch.where(slots <= position, 0, -torch.inf).to(self._dtype)[None]
+                readers.append(partial(_attend_masked, mask=mask))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             def on_store(index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
                 store = self._stores[layer][index]
                 store.index_copy_(3, written[index], torch.stack([key, value]))
-                # A group's query heads become query positions of their one KV head.
-                output = scaled_dot_product_attention(query[:, :, :, 0], store[0], store[1], masks[index], scale=scale)
-                return output[:, :, :, None]
+                return readers[index](query[:, :, :, 0], store, scale=scale)[:, :, :, None]
 
             return self._splits[layer].apply(partial(on_store, 0), partial(on_store, 1), query, key, value)
 
         return self.model.lm_head(hidden_states(self.model, self._token, attend, position[None])[:, 0])
 
     @torch.no_grad()
-    def _capture(self) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        """Capture a step on the empty cache. The first real token overwrites what this writes at position 0."""
-        stream = _capture_stream(self.model.device)
-        graph = torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(_GRAPH_WARMUPS):
-                self.static_step()
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream):
-            logits = self.static_step()
-        return graph, logits
+    def _capture(self) -> None:
+        """Capture a step at position 0, and try it at 1. Real tokens overwrite what this writes at both."""
+
+        def second_step(step: Callable[[], Tensor]) -> list[Tensor]:
+            self._token.fill_(1)
+            self._position.fill_(1)
+            return [step()]
+
+        def plain() -> list[Tensor]:
+            self.static_step()
+            return second_step(self.static_step)
+
+        def tuned() -> list[Tensor]:
+            self._token.zero_()
+            self._position.zero_()
+            self.graph = capture(self.static_step, self.model.device)
+            return second_step(self.graph)
+
+        if not agrees("captured decoding", plain, tuned):
+            self.graph = None

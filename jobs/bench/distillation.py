@@ -26,6 +26,7 @@ from shared.model.loading import load_model
 from shared.model.losses import kl_divergence
 from shared.model.packing import Packed, one_by_one, pack
 from shared.model.saving import save_model
+from shared.model.tuning import compile_modules, tokenwise_modules
 from shared.run.checkpoints import discard_if_damaged, record_checksum
 from shared.run.run import Run
 from shared.training.checkpoints import best_weights, read_progress
@@ -86,7 +87,7 @@ def distill(
 
     run = sub_run(run, name)
     run.checkpoint.mkdir(parents=True, exist_ok=True)
-    progress = read_progress(run.checkpoint, 1)
+    progress = read_progress(run.checkpoint)
     if not progress.finished:
         # Constructed, so that STROP_ variables meant for the job do not reach it.
         settings = TrainingSettings.model_construct(
@@ -95,11 +96,12 @@ def distill(
         split = min(_VALIDATION_ROWS * data.train_length, len(data.train) // 2)
         rows = examples(data.train[split:], steps, name)
         validation = examples(data.train[:split], _VALIDATION_ROWS, "validation")
+        compile_modules(tokenwise_modules(loss), loss.compute.device)
         task = Task(loss, [], one_by_one, partial(pack, device=loss.compute.device))
         train(Trainer(task, settings, loss.compute), rows, validation, progress, run)
     if progress.best_loss is None:
         raise InputError(f"The loss of {name} is not finite by step {progress.step}. Lower --heal-lr.")
-    return dict(best_weights(run.checkpoint, progress, 1))
+    return dict(best_weights(run.checkpoint, progress))
 
 
 def heal(

@@ -10,10 +10,16 @@ from shared.errors import InputError
 from shared.model.devices import Compute, free_memory
 from shared.model.families import FAMILIES, family_of
 from shared.model.loading import ModelSource, load_config, load_model
+from shared.model.stock import upcast_on_use
 
 
 def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def compute_dtype(model: Any) -> torch.dtype:
+    """That of a weight as it is used. `model.dtype` is that in which it is held."""
+    return model.model.norm.weight.dtype
 
 
 def max_context(config: Any) -> int:
@@ -55,13 +61,15 @@ class ModelLoader:
     _loaded: dict[tuple[Path, torch.dtype], Any] = field(default_factory=dict)
 
     def load(self, folder: Path | None = None, dtype: torch.dtype | None = None) -> Any:
-        """By default --model, at the run's precision."""
+        """By default --model, at the run's precision. A GPU holds it so even for fp32, and upcasts on use."""
         folder = folder or self.folder
         dtype = dtype or self.compute.dtype
         if (folder, dtype) not in self._loaded:
             self.unload()
-            options: dict[str, Any] = {"dtype": dtype, "device_map": self.compute.device}
-            self._loaded[folder, dtype] = load_model(folder, self.trust_remote_code, **options)
+            device = self.compute.device
+            held_in = self.compute.dtype if device.type == "cuda" else dtype
+            model = load_model(folder, self.trust_remote_code, dtype=held_in, device_map=device)
+            self._loaded[folder, dtype] = model if held_in == dtype else upcast_on_use(model, device)
         return self._loaded[folder, dtype]
 
     def unload(self) -> None:

@@ -17,7 +17,7 @@ from jobs.bench.attention import hidden_states, uncached_attention, use_split_at
 from jobs.bench.cache import SplitDecoder
 from jobs.bench.data import KEY_DIGITS, Data
 from jobs.bench.distillation import sub_run
-from jobs.bench.model import ModelLoader
+from jobs.bench.model import ModelLoader, compute_dtype
 from jobs.bench.plan import Plan
 from jobs.bench.results import add_table, checkpointed
 from shared.data.examples import Example
@@ -44,7 +44,7 @@ def verify_cache(report: Report, name: str, model: Any, plan: Plan, ids: Tensor,
     with laid_out_for_decoding(model):
         metrics = compare_logits(model, plan, ids, graph)
     report.metrics.setdefault("gate", {})[name] = metrics
-    if model.dtype == torch.float32:
+    if compute_dtype(model) == torch.float32:
         reference = "stock transformers" if plan.is_dense else "an uncached pass with an explicit mask"
         detail = f"largest difference of a cached logit from {reference}, in fp32"
         report.checks.append(Check.at_most(f"gate_{name}", metrics["max_logit_difference"], _TOLERANCE, detail))

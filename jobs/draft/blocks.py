@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import scaled_dot_product_attention
 
 from jobs.draft.dflash import Attend, Drafter
 from jobs.draft.target import States
 from shared.data.examples import Example
+from shared.model.attention import flex
+from shared.model.devices import upload
+from shared.model.tuning import Tuned, is_tuned
 
 _QUERIES_AT_ONCE = 128  # for SDPA, which computes every score of its mask, seen or not
 
@@ -73,7 +76,7 @@ def collate_blocks(rows: list[AnchoredRow], states: States, device: torch.device
     for row in rows:
         anchors = np.array(row.anchors)
         positions = anchors[:, None] + np.arange(row.block_size)
-        contexts.append(states(row.ids[:-1])[: anchors[-1]].to(device, non_blocking=True))
+        contexts.append(upload(states(row.ids[:-1])[: anchors[-1]], device))
         context_positions.append(np.arange(anchors[-1]))
         block_positions.append(positions.ravel())
         tokens.append(np.array(row.ids + [0] * row.block_size)[positions])
@@ -81,7 +84,7 @@ def collate_blocks(rows: list[AnchoredRow], states: States, device: torch.device
         ends.append(anchors + offset)
         offset += anchors[-1]
     arrays = context_positions + block_positions, starts, ends, tokens, [row.loss_mask() for row in rows]
-    tensors = (torch.from_numpy(np.concatenate(each)).to(device, non_blocking=True) for each in arrays)
+    tensors = (upload(torch.from_numpy(np.concatenate(each)), device) for each in arrays)
     return Blocks(rows, torch.cat(contexts), *tensors)
 
 
@@ -90,8 +93,7 @@ def _mask_mod(blocks: Blocks, window: int | None, causal: bool) -> Callable[...,
     count, size = blocks.tokens.shape
     starts, ends = blocks.starts, blocks.ends
     # Tensors, so that compiled code does not take each new length for a new function.
-    context = torch.tensor(len(blocks.states), device=starts.device)
-    last = torch.tensor(count - 1, device=starts.device)
+    context, last = starts.new_full((), len(blocks.states)), starts.new_full((), count - 1)
 
     def visible(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
         block = torch.minimum(query // size, last)  # flex attention pads the queries
@@ -134,11 +136,6 @@ def attend_by_sdpa(blocks: Blocks, drafter: Drafter) -> Attend:
     return attend
 
 
-@cache
-def _compiled_flex() -> Any:
-    return torch.compile(flex_attention, dynamic=True)
-
-
 def attend_by_flex(blocks: Blocks, drafter: Drafter) -> Attend:
     """Attend by flex attention, which skips the tiles that no query sees. It has a backward pass on GPUs alone."""
     queries, device = blocks.tokens.numel(), blocks.states.device
@@ -149,13 +146,25 @@ def attend_by_flex(blocks: Blocks, drafter: Drafter) -> Attend:
         return create_block_mask(visible, None, None, queries, len(blocks.states) + queries, device)
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        kernel: Any = _compiled_flex() if query.is_cuda else flex_attention
-        return kernel(query, key, value, block_mask=block_mask(*drafter.mask_options(layer)), enable_gqa=True)
+        return flex(query, key, value, block_mask(*drafter.mask_options(layer)))
 
     return attend
 
 
+_attend_tuned = Tuned(
+    "flex attention",
+    lambda *inputs, layer, by_sdpa, by_flex: by_sdpa(layer, *inputs),
+    lambda *inputs, layer, by_sdpa, by_flex: by_flex(layer, *inputs),
+)
+
+
 def draft_blocks(drafter: Drafter, blocks: Blocks, states: Tensor, embedding: Tensor) -> Tensor:
     """Run the drafter on `states`, which are `blocks.states` or a scaled copy: [blocks, block_size - 1, hidden]."""
-    attention = attend_by_flex if states.is_cuda and torch.is_grad_enabled() else attend_by_sdpa
-    return drafter(states, blocks.tokens[:, 0], embedding, blocks.positions, attention(blocks, drafter))
+    by_sdpa, by_flex = attend_by_sdpa(blocks, drafter), attend_by_flex(blocks, drafter)
+
+    def attend(layer: int, *inputs: Tensor) -> Tensor:
+        if not (is_tuned(states.device) and torch.is_grad_enabled()):
+            return by_sdpa(layer, *inputs)
+        return _attend_tuned(*inputs, layer=layer, by_sdpa=by_sdpa, by_flex=by_flex)
+
+    return drafter(states, blocks.tokens[:, 0], embedding, blocks.positions, attend)

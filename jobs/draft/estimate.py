@@ -14,10 +14,12 @@ from jobs.draft.settings import DraftSettings
 from jobs.draft.target import state_bytes
 from jobs.draft.training import BATCH_TOKENS
 from shared.data.split import TRAIN, VALIDATION
-from shared.model.devices import LIBRARY_BYTES, Compute, add_memory
+from shared.model.devices import LIBRARY_BYTES, Compute, Needs, add_needs
 from shared.model.loading import empty_model
 from shared.model.losses import CROSS_ENTROPY_LOGITS
 from shared.run.report import Report, human_bytes
+
+_TOKEN_BYTES = 32  # on disk: as ids and as text, in prompts, answers and examples
 
 
 def drafter_parameters(config: Any) -> int:
@@ -40,13 +42,17 @@ def estimate(settings: DraftSettings, target_config: Any, config: Any, prompts: 
     if settings.loads_target or settings.regenerates_here:
         target_parameters = empty_model(target_config, settings.trust_remote_code).num_parameters()
 
-    def peak_bytes(compute: Compute) -> float:
+    def needs(compute: Compute) -> Needs:
         tokens = batch_size * max(lengths, default=0)
         decoding = _decoding_bytes(target_config, config, target_parameters / settings.tp, tokens, compute)
         training = _training_bytes(settings, config, target_parameters, compute) if "train" in settings.stages else 0
-        return LIBRARY_BYTES[compute.device.type] + max(decoding, training)
+        # The drafter is made and exported on the host, in fp32. Two checkpoints stand on disk while one is replaced.
+        weights = 4 * drafter_parameters(config)
+        cached = disk if settings.cache_states is not False else 0
+        memory = LIBRARY_BYTES[compute.device.type] + max(decoding, training)
+        return Needs(memory, 2 * weights, 8 * weights + cached + _TOKEN_BYTES * sum(lengths))
 
-    add_memory(report, peak_bytes, compute)
+    add_needs(report, needs, compute)
     if settings.engine == "sglang" or settings.states_from == "sglang":
         report.notes.append("SGLang's own memory is not counted.")
     if settings.server and "regenerate" in settings.stages:

@@ -59,7 +59,7 @@ def run(given: DraftSettings) -> int:
                 check_target(job, config.dflash_config["target_layer_ids"], (row.ids for row in prompts.of(HELD_OUT)))
                 free_memory()
         run = job.open_run([PROMPTS, ANSWERS, DRAFTER, "sglang.log"])
-        progress = read_progress(run.checkpoint, settings.shards)
+        progress = read_progress(run.checkpoint)
 
         # It has the target answer them, and writes the examples to train on. The other ranks wait at `on_main_rank`.
         if is_main_rank():
@@ -85,7 +85,7 @@ def run(given: DraftSettings) -> int:
         report = new_report(prompts, answers)
         report.checks += recorded_checks(run)
         if trains and progress.best_loss is not None:
-            export_drafter(run.checkpoint, progress, settings.shards, state_scale, config, source.config)
+            export_drafter(run.checkpoint, progress, state_scale, config, source.config)
         if needs_own_drafter and progress.step:  # 0 if the checkpoint folder was deleted
             verify_training(report, job, run, progress)
             remove(run.checkpoint / STATES)

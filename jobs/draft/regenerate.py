@@ -125,7 +125,7 @@ def _answer_in_process(
     cache: StateCache | None,
 ) -> Generator[None]:
     """Yield once for each row answered. `cache` gets the hidden states, which spares training a pass of its own."""
-    with laid_out_for_decoding(target.model), keeping_freed_memory():
+    with laid_out_for_decoding(target.model), keeping_freed_memory(target.device):
         for batch in _batches(rows, settings.concurrency):
             if all(row.prompt.id in answers for row in batch):
                 continue

@@ -23,8 +23,9 @@ from jobs.draft.target import States, embedding_and_head, training_states
 from shared.data.examples import Example, ExampleFile
 from shared.data.split import TRAIN, VALIDATION
 from shared.job import Job
-from shared.model.devices import Compute
+from shared.model.devices import Compute, upload
 from shared.model.losses import logit_chunks, token_losses
+from shared.model.tuning import compile_modules, tokenwise_modules
 from shared.run.checkpoints import record_checksum
 from shared.run.run import Run
 from shared.training.checkpoints import Progress, best_weights
@@ -51,19 +52,18 @@ def train_drafter(job: Job[DraftSettings], run: Run, progress: Progress) -> Tens
         loss = BlockLoss(Drafter(config, settings.recompute), embedding, head, settings, compute)
         loss.initialise(rows, states)
         if not progress.finished:
+            compile_modules(tokenwise_modules(loss.drafter), compute.device)
             train(Trainer(make_task(loss, states), settings, compute), rows, validation, progress, run)
     return loss.state_scale.cpu()
 
 
-def export_drafter(
-    checkpoint: Path, progress: Progress, shards: int, state_scale: Tensor, config: Any, target_config: Any
-) -> None:
+def export_drafter(checkpoint: Path, progress: Progress, state_scale: Tensor, config: Any, target_config: Any) -> None:
     """Save the best step as `checkpoint`/drafter, with `state_scale` [taps * hidden] folded into `fc`.
 
     Training reads unscaled embeddings. Where `config` has a scale, all that is added to the residual stream gets it
     too, and the norms then cancel it.
     """
-    weights = {name.removeprefix("drafter."): tensor for name, tensor in best_weights(checkpoint, progress, shards)}
+    weights = {name.removeprefix("drafter."): tensor for name, tensor in best_weights(checkpoint, progress)}
     weights["fc.weight"] = weights["fc.weight"] * state_scale
     for name in weights:
         if name.endswith(("o_proj.weight", "down_proj.weight")):
@@ -137,7 +137,7 @@ class BlockLoss(nn.Module):
         # Without the random ones, nothing would ever push down a token that the data lacks.
         random_tokens = torch.randint(len(self.head), (len(self.common_tokens) // 4,))
         own_tokens = [torch.tensor([0, *row.ids]) for row in blocks.rows]  # 0 pads the labels
-        chosen = torch.cat([self.common_tokens, random_tokens, *own_tokens]).unique().to(labels.device)
+        chosen = upload(torch.cat([self.common_tokens, random_tokens, *own_tokens]).unique(), labels.device)
         return self.head[chosen], torch.searchsorted(chosen, labels.contiguous())
 
     @torch.no_grad()

@@ -10,10 +10,14 @@ from jobs.live.model import SharedModel
 from jobs.live.settings import LiveSettings
 from jobs.live.snapshots import digest
 from shared.data.examples import Example
+from shared.errors import InputError
 from shared.logs import logger
-from shared.model.devices import LIBRARY_BYTES, Compute, add_memory, available_memory
+from shared.model.devices import LIBRARY_BYTES, Compute, Needs, add_needs, available_memory
 from shared.model.loading import ModelSource, empty_model
 from shared.run.report import Check, Report, human_bytes
+
+_HOST_BYTES = 20e9  # the engine's processes, and one file of a snapshot or of the saved model
+_USUAL_SHARE, _ENGINE_OVERHEAD = 0.4, 1.15  # of a GPU, and of the weights: with its graphs and a small cache
 
 
 def estimate(settings: LiveSettings, config: Any, longest: int, compute: Compute) -> Report:
@@ -22,22 +26,38 @@ def estimate(settings: LiveSettings, config: Any, longest: int, compute: Compute
     weights = (4 if settings.dtype == "fp32" else 2) * model.num_parameters()
     state = Apollo(dict(model.named_parameters()), settings.optimizer, settings.rank, settings.lr, settings.seed).nbytes
 
-    def needed(where: Compute) -> float:
+    def needs(where: Compute) -> Needs:
         layer = 4 * where.dtype.itemsize * (config.intermediate_size + 3 * config.hidden_size)
         head = 10 * model.lm_head.weight.numel()  # its gradient is gathered and scaled in fp32
         upcast = 12 * config.hidden_size * config.intermediate_size  # a matrix, its gradient and its step, in fp32
         gradients = weights * (2 if where.device.type == "cpu" else 1)  # glibc holds on to about as much again
         activations = longest * layer * config.num_hidden_layers
-        return LIBRARY_BYTES[where.device.type] + gradients + state + head + upcast + activations
+        memory = LIBRARY_BYTES[where.device.type] + gradients + state + head + upcast + activations
+        return Needs(memory, _HOST_BYTES, 3 * (weights + state))
 
     logger.info(
         f"The trainer works beside the engine and its {human_bytes(weights)} of weights, with {human_bytes(state)} of "
-        f"optimiser state and up to {human_bytes(3 * (weights + state))} of disk in the run folder."
+        "optimiser state."
     )
     report = Report({"optimizer_bytes": state, "weight_bytes": weights})
-    add_memory(report, needed, compute)
+    add_needs(report, needs, compute)
     logger.info(report.notes.pop())  # now, because starting an engine takes minutes
     return report
+
+
+def engine_share(report: Report, compute: Compute) -> float | None:
+    """The share of the GPU that an engine may take, by the estimate's report. By itself it would take nearly all."""
+    if compute.device.type != "cuda":
+        return None
+    weights, total = report.metrics["weight_bytes"], torch.cuda.get_device_properties(compute.device).total_memory
+    least = _ENGINE_OVERHEAD * weights + LIBRARY_BYTES["cuda"]
+    certain = least + weights + report.metrics["optimizer_bytes"]
+    if certain > total:
+        raise InputError(
+            f"The engine, the gradients and the optimiser take at least {human_bytes(certain)}, and this GPU has "
+            f"{human_bytes(total)}. Use a larger GPU or a smaller --model, or `sft --lora-rank`."
+        )
+    return float(max(least, min(_USUAL_SHARE * total, total - report.metrics["memory_bytes"])) / total)
 
 
 def why_no_engine(source: ModelSource, weight_bytes: int, compute: Compute) -> str | None:

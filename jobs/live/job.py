@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jobs.live import verify
 from jobs.live.data import Data, check_has_data
-from jobs.live.estimate import check_first_gradient, estimate, why_no_engine
+from jobs.live.estimate import check_first_gradient, engine_share, estimate, why_no_engine
 from jobs.live.model import SharedModel, check_architecture, model_on, save_served
 from jobs.live.served import Served, attach, check_earlier_run, check_same_model, check_served_dtype, start
 from jobs.live.settings import MODEL, OPTIMIZER, LiveSettings
@@ -68,6 +68,7 @@ def _run_job(job: Job[LiveSettings], served: Served | None) -> int:
 
     # A dry run may have to do without an engine, and so may a smoke run.
     if not served:
+        gpu_share = engine_share(report, compute)
         reason = settings.dry_run and why_no_engine(source, report.metrics["weight_bytes"], compute)
         if reason:
             report.checks += [Check(name, "skipped", reason) for name in ("scoring", "decoding")]
@@ -82,7 +83,7 @@ def _run_job(job: Job[LiveSettings], served: Served | None) -> int:
     run = None if settings.dry_run else job.open_run([MODEL, OPTIMIZER, _LOG])
     if not served:
         log = run.log_file(_LOG) if run else job.scratch / _LOG
-        served = job.stack.enter_context(start(settings, source, compute, log))
+        served = job.stack.enter_context(start(settings, source, compute, log, gpu_share))
     module = model_on(served.shared.tensors, source.config, settings.trust_remote_code)
     model = SharedModel(module, compute, settings.train_context)
     # `scoring` would agree with an engine that has loaded the files wrongly. A trained one no longer has their weights.

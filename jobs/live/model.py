@@ -17,11 +17,12 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from shared.data.examples import Example
 from shared.errors import InputError
 from shared.files import read_json_or_empty, remove, write_json
-from shared.model.devices import Compute
+from shared.model.devices import Compute, upload
 from shared.model.families import require_feature
 from shared.model.loading import ModelSource, empty_model, load_config
 from shared.model.losses import cross_entropy, logit_chunks
 from shared.model.stock import Activations
+from shared.model.tuning import compile_modules, tokenwise_modules
 from shared.model.weights import open_weights
 
 _FUSED = {
@@ -147,17 +148,18 @@ class SharedModel:
             for layer in module.modules():
                 if isinstance(layer, nn.Linear) and layer.weight.dtype != torch.float32:
                     vars(layer)["forward"] = partial(_upcast_linear, layer)
+        compile_modules(tokenwise_modules(module), compute.device)
 
     def _answer_states(self, example: Example, frozen: int) -> tuple[Tensor, Tensor]:
         """The answer's hidden states [answer, hidden] and labels [answer]. `frozen` tokens run without gradients."""
-        ids = torch.tensor([example.ids], device=self._device)
+        ids = upload(torch.tensor([example.ids]), self._device)
         cache = _ContextCache(config=self.module.config) if frozen else None
         if cache is not None:
             with torch.no_grad():
                 self.module.model(input_ids=ids[:, :frozen], past_key_values=cache, use_cache=True)
             cache.frozen = True
         hidden = self.module.model(input_ids=ids[:, frozen:-1], past_key_values=cache, use_cache=bool(frozen))
-        positions = torch.tensor(example.is_answer[frozen + 1 :]).nonzero()[:, 0].to(self._device)
+        positions = upload(torch.tensor(example.is_answer[frozen + 1 :]).nonzero()[:, 0], self._device)
         return hidden.last_hidden_state[0, positions], ids[0, frozen + 1 :][positions]
 
     def activations(self, ids: Tensor) -> Activations:
@@ -179,7 +181,8 @@ class SharedModel:
             loss.backward()
             total += loss.detach()
         gradients = [each.grad for each in self.parameters.values() if each.grad is not None]
-        return total.item(), nn.utils.get_total_norm(gradients).item()
+        mean, norm = torch.stack([total, nn.utils.get_total_norm(gradients).to(total)]).tolist()
+        return mean, norm
 
     @torch.no_grad()
     def logprobs(self, example: Example) -> list[float]:

@@ -150,7 +150,9 @@ def attach(settings: LiveSettings, url: str, folder: Path | None = None) -> Iter
 
 
 @contextmanager
-def start(settings: LiveSettings, source: ModelSource, compute: Compute, log: Path) -> Iterator[Served]:
+def start(
+    settings: LiveSettings, source: ModelSource, compute: Compute, log: Path, gpu_share: float | None = None
+) -> Iterator[Served]:
     """Start an engine with the plugin, and attach to it. It stops with the block, unless --keep-serving is given."""
     name = settings.chosen_engine(compute.device.type == "cuda")
     port = choose_port(settings)
@@ -160,9 +162,11 @@ def start(settings: LiveSettings, source: ModelSource, compute: Compute, log: Pa
         arguments += [*VLLM_ARGUMENTS, "--middleware", "strop_export.RequireKey"]
     else:
         arguments += sglang_untying(source, settings.trust_remote_code)
-    # An engine takes nearly all of a GPU, and the gradients need as much as the weights.
-    if compute.device.type == "cuda":
-        arguments += ["--gpu-memory-utilization" if name == "vllm" else "--mem-fraction-static", "0.4"]
+    if gpu_share and name == "vllm":
+        # With more sequences than its smaller cache has blocks, vLLM refuses to capture a hybrid model's graphs.
+        arguments += ["--gpu-memory-utilization", f"{gpu_share:.3f}", "--max-num-seqs", "64"]
+    elif gpu_share:
+        arguments += ["--mem-fraction-static", f"{gpu_share:.3f}"]
     environment = {"PYTHONPATH": str(PLUGIN), SWITCH: str(folder), VLLM_SWITCH: "1"}
     out = settings.out or log.parent
     key = api_key(settings) or secrets.token_hex(24)

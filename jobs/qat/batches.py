@@ -1,6 +1,8 @@
 """Batches of examples, and their hidden states as they move through a network."""
 
 import copy
+import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +12,10 @@ from torch import Tensor
 
 from jobs.qat.network import Hook, Network
 from shared.data.examples import Example
+from shared.model.devices import upload
 from shared.run.checkpoints import scratch_tensor
+
+STATES_SHARE = 0.22  # of a GPU's memory, for all the states that stay there
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +34,7 @@ class Batch:
 
     def at_scored(self, states: Tensor) -> Tensor:
         """Select [scored, ...] from `states` [rows, length, ...]."""
-        return states.flatten(0, 1).index_select(0, self.scored.to(states.device))
+        return states.flatten(0, 1).index_select(0, upload(self.scored, states.device))
 
 
 def make_batches(
@@ -75,37 +80,64 @@ def first_tokens(batches: Sequence[Batch], tokens: int) -> list[Batch]:
 
 
 class States:
-    """Each batch's hidden states [rows, length, width] at the input of `layer`, in scratch space on disk.
+    """Each batch's hidden states [rows, length, width] at the input of `layer`.
 
-    Taking all batches through a layer before the next one fetches each block's weights just once.
+    Taking all batches through a layer before the next one fetches each block's weights just once. The states stay on a
+    GPU while they fit its share. Otherwise they lie in scratch space on disk, and travel while it computes.
     """
+
+    _on_gpu: "weakref.WeakKeyDictionary[States, int]" = weakref.WeakKeyDictionary()  # the bytes of each
 
     def __init__(self, network: Network, batches: Sequence[Batch], scratch: Path) -> None:
         self.network, self.batches, self._scratch = network, batches, scratch
         self.layer = 0
+        self._arriving: tuple[Batch, Tensor, torch.cuda.Event] | None = None  # the last state that was set
         self._states = self._allocate()
-        for batch, state in self._states.items():
-            state.copy_(network.embed(batch.ids))
+        for batch in batches:
+            self[batch] = network.embed(batch.ids)
 
     def _allocate(self) -> dict[Batch, Tensor]:
-        sizes = [batch.ids.numel() for batch in self.batches]
-        parts = scratch_tensor(self._scratch, (sum(sizes), self.network.config.hidden_size), torch.float32).split(sizes)
-        return {batch: part.view(*batch.ids.shape, -1) for batch, part in zip(self.batches, parts, strict=True)}
+        sizes, device = [batch.ids.numel() for batch in self.batches], self.network.compute.device
+        shape = sum(sizes), self.network.config.hidden_size
+        share = STATES_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+        if sum(self._on_gpu.values()) + 4 * math.prod(shape) < share:
+            whole = torch.empty(shape, device=device)
+            self._on_gpu[self] = whole.nbytes
+        else:
+            whole = scratch_tensor(self._scratch, shape, torch.float32)
+        parts = zip(self.batches, whole.split(sizes), strict=True)
+        return {batch: part.view(*batch.ids.shape, -1) for batch, part in parts}
+
+    def _store_arrived(self) -> None:
+        if self._arriving:
+            batch, state, arrived = self._arriving
+            arrived.synchronize()
+            self._states[batch].copy_(state)
+            self._arriving = None
 
     def __getitem__(self, batch: Batch) -> Tensor:
-        return self._states[batch].to(self.network.compute.device)
+        if self._arriving and self._arriving[0] is batch:
+            self._store_arrived()
+        return upload(self._states[batch], self.network.compute.device)
+
+    def __setitem__(self, batch: Batch, state: Tensor) -> None:
+        if state.is_cpu or self._states[batch].is_cuda:
+            self._states[batch].copy_(state)
+            return
+        # The host waits for the batch before this one, while the GPU has this one to compute.
+        arriving = batch, state.to("cpu", non_blocking=True), torch.cuda.current_stream(state.device).record_event()
+        self._store_arrived()
+        self._arriving = arriving
 
     def fork(self, batches: Sequence[Batch]) -> "States":
         """Copy some batches' states, so that they can advance apart from these."""
+        self._store_arrived()
         other = copy.copy(self)
         other.batches = batches
         other._states = other._allocate()
         for batch in batches:
-            other._states[batch].copy_(self._states[batch])
+            other[batch] = self[batch] if other in self._on_gpu else self._states[batch]
         return other
-
-    def __setitem__(self, batch: Batch, state: Tensor) -> None:
-        self._states[batch].copy_(state)
 
     @torch.no_grad()
     def advance_to(self, layer: int, hook_for: Callable[[Batch], Hook] | None = None) -> "States":

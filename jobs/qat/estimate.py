@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from jobs.qat.batches import STATES_SHARE
 from jobs.qat.data import Splits
 from jobs.qat.gguf.container import file_bytes
 from jobs.qat.models import GPU_SHARE
@@ -15,7 +16,7 @@ from jobs.qat.scores import HEAD_BYTES
 from jobs.qat.settings import QatSettings
 from jobs.qat.training.sensitivity import LARGEST_SAVED
 from jobs.qat.verify import size_metrics
-from shared.model.devices import LIBRARY_BYTES, Compute, add_memory
+from shared.model.devices import LIBRARY_BYTES, Compute, Needs, add_needs
 from shared.model.losses import LOGITS_AT_ONCE
 from shared.run.report import Report, human_bytes
 
@@ -31,14 +32,19 @@ def estimate(settings: QatSettings, config: Any, plan: Plan, splits: Splits, com
     else:  # llama-quantize chooses the types, and they take up to about a bit more than the format's name says
         file, sizes = weights * (int(re.findall(r"\d", str(settings.format))[0]) + 1) / 8, {}
     block = max(sum(map(math.prod, _matrix_shapes(plan, layer))) for layer in range(depth))
-    disk = _disk(settings, config, plan, file, block, compute) + settings.llama_cpp * int(2 * weights + 2 * file)
-    report = Report({"disk_bytes": disk, **sizes, **splits.metrics()}, headline=("bits_per_weight",))
+    report = Report({**sizes, **splits.metrics()}, headline=("bits_per_weight",))
     report.notes.append(
         f"Would train {len(plan.layers)} layers on up to {settings.block_tokens:,} tokens each, take {settings.steps} "
-        f"end-to-end steps, and write a file of {'' if sizes else 'about '}{human_bytes(file)}, with "
-        f"{human_bytes(disk)} of disk in the run folder."
+        f"end-to-end steps, and write a file of {'' if sizes else 'about '}{human_bytes(file)}."
     )
-    add_memory(report, lambda where: _memory(settings, config, plan, file, block, where), compute)
+
+    def needs(where: Compute) -> Needs:
+        disk = _disk(settings, config, plan, file, block, where) + settings.llama_cpp * (2 * weights + 2 * file)
+        # The trained tensors, a block's sampled gradients, and the head twice in fp32 while ggml quantises it.
+        host = file + 4 * config.hidden_size * (settings.sensitivity_tokens + 2 * config.vocab_size)
+        return Needs(_memory(settings, config, plan, file, block, where), host, disk)
+
+    add_needs(report, needs, compute)
     report.notes.append(compatibility(plan.specs, plan.metadata))
     return report
 
@@ -64,7 +70,9 @@ def _memory(settings: QatSettings, config: Any, plan: Plan, file: float, block: 
     # A CPU's heap keeps the solver's freed matrices too.
     largest = max(widest**2, *map(max, hessians))
     priced = max(map(sum, hessians)) if plan.budget else 0
-    initialising = 4 * (1 if on_gpu else 1.5) * (fishers + max(8 * largest, priced + 3 * largest) + 3 * block)
+    initialising = (
+        4 * (1 if on_gpu else 1.5) * (fishers + max((12 if on_gpu else 8) * largest, priced + 3 * largest) + 3 * block)
+    )
     block_training = (32 if settings.block_epochs else 4) * block + activations
     held_blocks = 1 if settings.recompute else depth - min(plan.layers, default=0)
     optimizer = trained * (
@@ -76,7 +84,9 @@ def _memory(settings: QatSettings, config: Any, plan: Plan, file: float, block: 
     has_gpu = on_gpu and torch.cuda.is_available()
     gpu_bytes = torch.cuda.get_device_properties(compute.device).total_memory if has_gpu else 80e9
     student = file if on_gpu and file <= GPU_SHARE * gpu_bytes else trained / 4
-    return LIBRARY_BYTES[compute.device.type] + student + max(training, 4 * student + evaluating)
+    swept = settings.sensitivity_tokens * (depth + 1 - (0 if plan.budget else min(plan.layers, default=depth)))
+    states = on_gpu * min(STATES_SHARE * gpu_bytes, 4 * width * max(3 * settings.block_tokens, swept))
+    return LIBRARY_BYTES[compute.device.type] + student + max(training + states, 4 * student + evaluating)
 
 
 def _disk(settings: QatSettings, config: Any, plan: Plan, file: float, block: int, compute: Compute) -> int:

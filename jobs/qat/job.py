@@ -69,6 +69,8 @@ def run(given: QatSettings) -> int:
         stock.statistics = measure_teacher(training)
         start = container.read(Path(on_main_rank(lambda: str(_write_start(job, plan, teacher, stock)))))
         plan = training.plan = plan if plan.ternary else plan.with_specs(start.specs)
+        if plan.budget and job.compute.device.type == "cuda" and is_main_rank():
+            stock.start_neighbours(total_bytes(plan.specs), job.stack)
         student = training.student = Student(start, source.config, plan.layout, job.compute)
         for stage in (partial(train_tables, statistics=stock.statistics), train_blocks, train_end_to_end):
             free_memory()

@@ -24,7 +24,10 @@ def run(model: str, request: dict[str, Any], folder: Path) -> dict[str, Any]:
     logits, reply = [], dict[str, Any]()
     with closing(Llama(model, logits_all=True, verbose=True, **options)) as llama:
         for ids, kept in zip(request["rows"], request["kept"], strict=True):
-            llama.eval(ids)
+            llama._logits_all = False  # the head is much of a small model's time
+            llama.eval(ids[:-kept])
+            llama._logits_all = True
+            llama.eval(ids[-kept:])
             logits.append(llama.scores[len(ids) - kept : len(ids)].copy())
             llama.reset()
         if request.get("chat"):

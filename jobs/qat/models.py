@@ -15,7 +15,7 @@ from jobs.qat.gguf.rotation import EMBEDDING, HEAD, read_rotation
 from jobs.qat.network import Linear, Network
 from jobs.qat.skeleton import layers_name, module_name
 from shared.errors import InputError
-from shared.model.devices import Compute
+from shared.model.devices import Compute, upload
 from shared.model.loading import ModelSource, load_model
 from shared.model.stock import Activations
 from shared.model.weights import StoredWeights
@@ -52,9 +52,9 @@ class Teacher(Network):
 
     def rows(self, slot: Slot, index: slice | Tensor = slice(None)) -> Tensor:
         if slot.rows is not None:
-            return self.parameter_rows(slot).to(self.compute.device).index_select(0, slot.rows[index]).float()
+            return upload(self.parameter_rows(slot), self.compute.device).index_select(0, slot.rows[index]).float()
         rows = self.parameter_rows(slot)[index.cpu() if isinstance(index, Tensor) else index]
-        return rows.to(self.compute.device).float()
+        return upload(rows, self.compute.device).float()
 
     def exact(self) -> "Teacher":
         """The same teacher in fp32."""
@@ -111,14 +111,14 @@ class Student(Network):
                 self.tensors = {name: self._on_device(packed) for name, packed in self.tensors.items()}
 
     def _on_device(self, packed: Packed) -> Packed:
-        return replace(packed, data=packed.data.to(self.compute.device))
+        return replace(packed, data=upload(packed.data, self.compute.device))
 
     def packed(self, name: str) -> Packed:
         return self._on_device(self.tensors[name])
 
     def rows(self, slot: Slot, index: slice | Tensor = slice(None)) -> Tensor:
         packed = self.tensors[slot.name]
-        rows = packed.rows(index.to(packed.data.device) if isinstance(index, Tensor) else index)
+        rows = packed.rows(upload(index, packed.data.device) if isinstance(index, Tensor) else index)
         return slot.from_file(codecs.decode(self._on_device(rows)))
 
     def update(self, data: dict[str, Tensor]) -> None:

@@ -1,9 +1,10 @@
 """llama.cpp as a program: finding it, calling it, and saying which builds run a file."""
 
 import json
+import os
 import re
 import shlex
-import subprocess
+import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from jobs.qat.gguf.types import PQ2_0, Q2_0, TQ2_0
 from jobs.qat.gguf.vocabulary import TEMPLATE, TOKENS
 from jobs.qat.settings import MODELFILE, OUTPUT, QatSettings
 from shared.engines.llama_cpp import VERSION, compiling_llama_cpp, find_llama_cpp
+from shared.engines.processes import supervised_process
 from shared.errors import OutsideError
 
 Interpreter = Path | str  # the Python that has llama.cpp, or the reason why there is none
@@ -89,13 +91,16 @@ def call_worker(python: Path, task: str, model: Path, request: dict[str, Any], f
     """Run a task of llama_cpp_worker.py, and return its reply."""
     (folder / "request.json").write_text(json.dumps(request | {"threads": torch.get_num_threads()}))
     command = [str(python), "-P", str(Path(__file__).with_name("llama_cpp_worker.py")), task, str(model), str(folder)]
-    process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if process.returncode == -9 or re.search("No space left on device|iostream error", process.stderr):
+    with supervised_process(command, os.environ, folder / "log") as worker:
+        exit_code = worker.process.wait()
+    log = (folder / "log").read_text(errors="replace")
+    is_full = exit_code and not shutil.disk_usage(folder).free  # then the log could not say so
+    if exit_code == -9 or is_full or re.search("No space left on device|iostream error", log):
         raise OutsideError("llama.cpp ran out of memory or disk space. Give the job more, and it resumes.")
-    if process.returncode:
-        lines = process.stderr.splitlines()
+    if exit_code:
+        lines = log.splitlines()
         errors = [line for line in lines if re.search("error|assert|failed to", line, re.IGNORECASE)]
-        cause = (errors or lines[-1:] or [f"exit code {process.returncode}"])[0].strip()
+        cause = (errors or lines[-1:] or [f"exit code {exit_code}"])[0].strip()
         raise LlamaCppError(f"llama.cpp does not {task} the file: {cause}")
     return dict(json.loads((folder / "reply.json").read_bytes()))
 

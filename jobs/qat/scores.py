@@ -10,7 +10,6 @@ from torch import Tensor
 from jobs.qat.batches import Batch, States
 from jobs.qat.network import Network
 from jobs.qat.settings import spaced_layers
-from jobs.qat.training.objective import token_kl
 from shared.logs import track
 from shared.model.losses import logit_chunks, relative_distance
 
@@ -72,10 +71,11 @@ def _compare_logits(targets: States, students: list[States], batches: list[Batch
     for batch in batches:
         target, hidden = batch.at_scored(targets[batch]), [batch.at_scored(each[batch]) for each in students]
         for chunk in logit_chunks(len(target), teacher.head):
-            teacher_logits, figures = teacher.logits(target[chunk]), []
-            first = teacher_logits.max(-1).indices
+            logprobs, figures = teacher.logits(target[chunk]).log_softmax(-1), []
+            probs, first = logprobs.exp(), logprobs.max(-1).indices
             for states, own in zip(students, hidden, strict=True):
                 logits = states.network.logits(own[chunk])
-                figures.append(torch.stack([token_kl(logits, teacher_logits), logits.max(-1).indices == first]))
+                kl = logits.log_softmax(-1).neg_().add_(logprobs).mul_(probs).sum(-1)
+                figures.append(torch.stack([kl, logits.max(-1).indices == first]))
             parts.append(torch.stack(figures))
     return torch.cat(parts, -1)

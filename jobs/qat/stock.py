@@ -4,8 +4,10 @@ import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,7 @@ class Stock:
     layout: Layout
     cache: Path
     statistics: dict[str, Tensor] = field(default_factory=dict)
+    _neighbours: "AsyncResult[dict[str, Gguf]] | None" = None
 
     @property
     def python(self) -> Path:
@@ -115,8 +118,15 @@ class Stock:
         container.write(path, metadata, specs, lambda tensor: [file.tensors[tensor].data])
         file.path.unlink()
 
+    def start_neighbours(self, size: int, stack: ExitStack) -> None:
+        """Write `neighbours` on the CPU while a GPU trains."""
+        self._neighbours = stack.enter_context(ThreadPool(1)).apply_async(self._write_neighbours, [size])
+
     def neighbours(self, size: int) -> dict[str, Gguf]:
         """The files whose tensors take just fewer and just more than `size` bytes; one, where that is all."""
+        return self._neighbours.get() if self._neighbours else self._write_neighbours(size)
+
+    def _write_neighbours(self, size: int) -> dict[str, Gguf]:
         sizes = {}
         for name, types in self._quantize([name for name in STOCK_FORMATS if name not in _SUPERSEDED], None).items():
             kinds = {tensor: BY_NAME[kind.lower()] for tensor, kind in types.items()}

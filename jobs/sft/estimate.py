@@ -11,7 +11,7 @@ from jobs.sft.settings import SftSettings
 from shared.data.encoder import decode
 from shared.data.examples import Example
 from shared.logs import logger
-from shared.model.devices import LIBRARY_BYTES, Compute, add_memory
+from shared.model.devices import LIBRARY_BYTES, Compute, Needs, add_needs
 from shared.model.families import family_of
 from shared.model.loading import empty_model
 from shared.model.losses import CROSS_ENTROPY_LOGITS
@@ -26,7 +26,7 @@ def estimate(settings: SftSettings, data: Data, compute: Compute) -> Report:
     logger.info("\n\n".join(["The first rows. Trained tokens stand between ⟦ and ⟧.", *rows]))
     steps, metrics = settings.total_steps(len(data.train)), length_metrics(data)
     report = Report({"steps": steps, **metrics}, notes=[f"Would take {steps} steps."], headline=tuple(metrics))
-    add_memory(report, lambda where: _memory(settings, data, where), compute)
+    add_needs(report, lambda where: _needs(settings, data, where), compute)
     report.tables.append(Table("The first rows, with trained tokens between ⟦ and ⟧", ["row"], [[row] for row in rows]))
     return report
 
@@ -42,8 +42,8 @@ def _marked(example: Example, tokenizer: Any) -> str:
     return "".join(spans)
 
 
-def _memory(settings: SftSettings, data: Data, compute: Compute) -> int:
-    """The peak bytes of one rank in training."""
+def _needs(settings: SftSettings, data: Data, compute: Compute) -> Needs:
+    """A device peaks in training, and the host in the export. Two checkpoints stand on disk while one is replaced."""
     config, item, device = data.encoder.config, compute.dtype.itemsize, compute.device.type
     model = empty_model(config, settings.trust_remote_code)
     weights, head = model.num_parameters(), model.get_output_embeddings().weight.numel()
@@ -65,4 +65,7 @@ def _memory(settings: SftSettings, data: Data, compute: Compute) -> int:
     logits = item * CROSS_ENTROPY_LOGITS[device][0] + 12 * CROSS_ENTROPY_LOGITS[device][1]
     if not family_of(config).plain_head:
         logits = 16 * longest * config.vocab_size
-    return int(LIBRARY_BYTES[device] + state + activations + logits + (0 if settings.lora_rank else 8 * head))
+    memory = LIBRARY_BYTES[device] + state + activations + logits + (0 if settings.lora_rank else 8 * head)
+    saved = weights * (4 if settings.save_dtype == "fp32" or config.dtype == torch.float32 else 2)
+    trained = settings.lora_rank * edges or weights
+    return Needs(memory, (saved + 8 * head) / settings.gpus, saved + 2 * 16 * trained)

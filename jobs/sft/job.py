@@ -46,7 +46,7 @@ def run(given: SftSettings) -> int:
         initial = InitialModel(settings, source.folder, SpecialTokens(**on_main_rank(lambda: asdict(found))))
 
         # Every rank trains, unless an earlier attempt has finished that.
-        progress = read_progress(run.checkpoint, settings.shards)
+        progress = read_progress(run.checkpoint)
         if not progress.finished:
             paths = on_main_rank(lambda: data.keep(run.checkpoint, job.row_counts))
             rows, validation, held_out = map(ExampleFile, paths)
@@ -68,7 +68,7 @@ def run(given: SftSettings) -> int:
         report, outputs = training_report(progress, run), None
         report.metrics |= length_metrics(data)
         if progress.best_loss is not None:
-            weights = best_weights(run.checkpoint, progress, settings.shards)
+            weights = best_weights(run.checkpoint, progress)
             outputs, largest_update = initial.export(weights, data.encoder.tokenizer, source, run.checkpoint, compute)
             report.checks.append(check_updated(largest_update))
             trained_loss = progress.best_loss if progress.held_out_loss is None else progress.held_out_loss

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from jobs.sft.settings import SftSettings
 from shared.model.devices import Compute
-from shared.model.families import family_of
+from shared.model.families import family_of, has_steady_rope
 from shared.model.losses import cross_entropy
 from shared.model.packing import ATTENTION, Packed, one_by_one, pack, split_rows
+from shared.model.tuning import compile_modules, tokenwise_modules
 from shared.training.loop import Task
 
 BATCH_TOKENS = {"cpu": 576, "cuda": 8192}
@@ -20,12 +21,10 @@ BATCH_TOKENS = {"cpu": 576, "cuda": 8192}
 def can_pack(config: Any, max_length: int) -> bool:
     """Whether rows of this length can share one flat batch without changing each other's loss."""
     windowed = (getattr(config, "sliding_window", None) or max_length) < max_length
-    # Some kinds of RoPE change with the longest row of the batch.
-    steady = (getattr(config, "rope_parameters", None) or {}).get("rope_type") not in ("dynamic", "longrope")
-    return family_of(config).packs and not windowed and steady
+    return family_of(config).packs and not windowed and has_steady_rope(config)
 
 
-def stock_loss(model: Any, ids: Tensor, scored: Tensor, targets: Tensor) -> Tensor:
+def stock_loss(model: Any, ids: Tensor, scored: Tensor | list[int], targets: Tensor) -> Tensor:
     """The summed loss of `ids` [1, tokens] at the positions `scored` [n] for `targets` [n], by the model's head."""
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         logits = model(input_ids=ids, use_cache=False, logits_to_keep=scored).logits[0]
@@ -65,6 +64,9 @@ def make_task(model: Any, settings: SftSettings, max_length: int, compute: Compu
     if settings.recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    # Only with variable-length attention does a whole block compile once for all batches.
+    is_steady = packs and compute.dtype != torch.float32 and not getattr(config, "attention_dropout", 0)
+    compile_modules(decoder.layers if is_steady else tokenwise_modules(decoder), compute.device)
     # Under dropout, rows that begin alike no longer have the same states there.
     dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
     share = not dropout and not getattr(config, "attention_dropout", 0)

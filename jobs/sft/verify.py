@@ -205,7 +205,8 @@ def _held_out_loss(model: Any, data: Data, compute: Compute, label: str) -> floa
         # The labels are made here and not by the job's own packing, so that a fault in that shows.
         ids, trained = (torch.tensor(each, device=compute.device) for each in example)
         is_target = trained[1:]  # [tokens - 1]: position i predicts ids[i + 1]
-        total += stock_loss(model, ids[None, :-1], is_target.nonzero()[:, 0], ids[1:][is_target])
+        scored = is_target.nonzero()[:, 0].tolist()  # a tensor would go to the first GPU, and the head may be elsewhere
+        total += stock_loss(model, ids[None, :-1], scored, ids[1:][is_target])
     return total.item() / data.held_out.trained_tokens
 
 

@@ -84,7 +84,7 @@ class JobSettings(BaseSettings):
     # What --smoke puts in place of the job's real sizes.
     SMOKE: ClassVar[dict[str, Any]] = {}
     # What may differ when a run resumes. A replaced pod may land on other hardware.
-    FREE_TO_CHANGE: ClassVar[tuple[str, ...]] = ("device", "max_unusable")
+    FREE_TO_CHANGE: ClassVar[tuple[str, ...]] = ("device", "compile", "max_unusable")
     # Those that say only where a run takes place, and may differ even when it has passed.
     PLACES: ClassVar[tuple[str, ...]] = ("device",)
     # Folders without fixed content. They count by their path, unless --out names the run.
@@ -117,6 +117,8 @@ class JobSettings(BaseSettings):
     """auto, cpu, cuda or rocm, with :N to pick one GPU."""
     dtype: Annotated[Literal["auto", "bf16", "fp32"], AnyCase] = "auto"
     """Compute precision; auto is bf16 where the hardware has it."""
+    compile: bool = True
+    """On a GPU, use compiled code, fused kernels and graphs, each once it has agreed with the plain code."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Seed of every random choice."""
     dry_run: bool = False

@@ -16,7 +16,8 @@ from shared.errors import InputError, OutsideError
 from shared.logs import exit_code_of, logger
 
 VERSIONS = {"sglang": "0.5.23", "vllm": "0.33.0"}
-_STAMP = "installed.txt"
+STAMP = "installed.txt"
+_CUDA, _USUAL_NVCC = 13, "/usr/local/cuda/bin/nvcc"  # the release that SGLang's wheels are built for
 # Both engines' wheels ask for CUDA packages. On a CPU they run without them, on the stand-ins in cpu/.
 _CPU_TORCH, _CPU_TORCHVISION = "torch==2.13.0", "torchvision==0.28.0"
 _SGLANG_NEEDS = """
@@ -52,7 +53,28 @@ def find_python(engine: str, on_gpu: bool) -> Path | None:
     return Path(sys.executable) if on_gpu and importlib.util.find_spec(engine) else None
 
 
+def _require_compilers(engine: str, on_gpu: bool) -> None:
+    """On an NVIDIA GPU, SGLang compiles kernels as it starts. It looks for nvcc in these places."""
+    if engine != "sglang" or not on_gpu or Path("/dev/kfd").exists():
+        return
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = shutil.which(f"{home}/bin/nvcc") if home else shutil.which("nvcc") or shutil.which(_USUAL_NVCC)
+    version = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout if nvcc else ""
+    release = re.search(r"release (\d+)", version)
+    lacks = []
+    if not release or (int(release[1]) < _CUDA and not importlib.util.find_spec(engine)):  # an image has its own CUDA
+        lacks.append(f"nvcc of CUDA {_CUDA}" + (f" ({nvcc} is of CUDA {release[1]})" if release else ""))
+    if not shutil.which(os.environ.get("CXX") or "c++"):
+        lacks.append("a C++ compiler")
+    if lacks:
+        raise InputError(
+            f"SGLang compiles kernels when it starts, and this machine lacks {' and '.join(lacks)}. Install the CUDA "
+            "toolkit and g++ and set CUDA_HOME, or add RUNNER=docker, or name a running engine with --server."
+        )
+
+
 def require_python(engine: str, on_gpu: bool) -> Path:
+    _require_compilers(engine, on_gpu)
     python = find_python(engine, on_gpu)
     if not python:
         raise InputError(
@@ -67,6 +89,7 @@ def install(engine: str, on_gpu: bool) -> None:
         return
     if on_gpu and Path("/dev/kfd").exists():
         raise InputError(f"PyPI has no {engine} for AMD GPUs. Add RUNNER=docker GPU=amd, or name one with --server.")
+    _require_compilers(engine, on_gpu)
     folder = _folder(engine, on_gpu)
     with building(folder) as is_new:
         if is_new:
@@ -78,7 +101,7 @@ def install(engine: str, on_gpu: bool) -> None:
 
 
 def built_python(folder: Path) -> Path | None:
-    return folder / "bin/python" if (folder / _STAMP).exists() else None
+    return folder / "bin/python" if (folder / STAMP).exists() else None
 
 
 @contextmanager
@@ -92,7 +115,7 @@ def building(folder: Path) -> Iterator[bool]:
             shutil.rmtree(folder, ignore_errors=True)
             run_installer(sys.executable, "-m", "venv", folder)
         yield is_new
-        (folder / _STAMP).touch()
+        (folder / STAMP).touch()
 
 
 def _install_for_cpu(engine: str, folder: Path) -> None:

@@ -7,17 +7,22 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from shared.errors import InputError
 from shared.logs import logger
+from shared.model.tuning import enable_tuning, is_tuned
 from shared.run.report import Report, human_bytes
 
 # What Python, torch and transformers hold before any model does; on a GPU, the context and its workspaces.
 LIBRARY_BYTES = {"cpu": 0.42e9, "cuda": 1e9}
+_GPU_HOST_BYTES = 8e9  # the GPU libraries, the compiler and pinned buffers
+_LEAST_OVERLAPPED, _LARGEST_PINNED = 2**20, 2**29  # bytes; torch never gives pinned memory back
 _FAST_BINS, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = 1, -1, -3, -4
 
 
@@ -38,12 +43,14 @@ class Compute:
     def __str__(self) -> str:
         precision = str(self.dtype).removeprefix("torch.")
         if self.device.type == "cuda":
-            return f"{torch.cuda.get_device_name(self.device)}, {precision}"
+            return (
+                f"{torch.cuda.get_device_name(self.device)}, {precision}{'' if is_tuned(self.device) else ', untuned'}"
+            )
         return f"CPU with {torch.get_num_threads()} threads, {precision}"
 
 
-def choose_compute(device: str, dtype: str) -> Compute:
-    """Resolve --device and --dtype. ROCm builds of torch call their GPUs `cuda` too."""
+def choose_compute(device: str, dtype: str, tuned: bool = True) -> Compute:
+    """Resolve --device and --dtype, and apply --compile. ROCm builds of torch call their GPUs `cuda` too."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
         if device == "cpu" and Path("/dev/kfd" if torch.version.hip else "/dev/nvidiactl").exists():
@@ -58,6 +65,9 @@ def choose_compute(device: str, dtype: str) -> Compute:
         torch.cuda.set_device(chosen.index or 0)
         # cuBLAS repeats its results only with a fixed workspace, and resuming relies on that.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # cuDNN plans its attention anew for each shape, and every batch and every decoded token has a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    enable_tuning("cuda" if tuned and chosen.type == "cuda" else None)
     use_bf16 = _has_bf16(chosen) if dtype == "auto" else dtype == "bf16"
     return Compute(chosen, torch.bfloat16 if use_bf16 else torch.float32)
 
@@ -66,6 +76,37 @@ def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor to the device. The host does not wait for a GPU, which copies a large one beside its computing."""
+    if device.type != "cuda" or not tensor.is_cpu or tensor.nbytes > _LARGEST_PINNED:
+        return tensor.to(device)
+    if tensor.nbytes < _LEAST_OVERLAPPED:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        moved = tensor.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    moved.record_stream(computing)
+    return moved
+
+
+@contextmanager
+def tf32(device: torch.device) -> Iterator[None]:
+    """Let a tuned GPU round the factors of fp32 products to 11 bits, for its tensor cores. The sums stay in fp32."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_tf32
+    matmul.allow_tf32 = before or is_tuned(device)
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
 
 
 def _call(function: str, *arguments: int) -> None:
@@ -94,8 +135,11 @@ def return_freed_memory() -> None:
 
 
 @contextmanager
-def keeping_freed_memory() -> Iterator[None]:
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     """Make glibc reuse freed memory within the block. Faults on fresh pages can take a third of a CPU's step."""
+    if device.type != "cpu":  # beside a GPU it would only keep every checkpoint's copy in the pod's memory
+        yield
+        return
     # Small lasting blocks between the tensors would keep the freed space from being used again. They come from
     # glibc's fast bins, and from oneDNN, which caches a kernel for every shape that it meets.
     _call("mallopt", _FAST_BINS, 0)
@@ -113,11 +157,25 @@ def keeping_freed_memory() -> Iterator[None]:
         return_freed_memory()
 
 
-def add_memory(report: Report, needed: Callable[[Compute], float], compute: Compute) -> None:
-    """Add a dry run's peak memory to the report: `needed` for this device, and on a CPU also for a GPU."""
-    report.metrics["memory_bytes"] = int(needed(compute))
-    note = f"That needs about {human_bytes(report.metrics['memory_bytes'])} of memory on each device"
-    if compute.device.type == "cpu":
-        report.metrics["gpu_memory_bytes"] = int(needed(Compute(torch.device("cuda"), torch.bfloat16)))
-        note += f", and would need {human_bytes(report.metrics['gpu_memory_bytes'])} on each GPU in bf16"
-    report.notes.append(f"{note}.")
+@dataclass(frozen=True)
+class Needs:
+    """A run's peak bytes."""
+
+    memory: float  # on each device
+    host: float  # of host memory for each GPU, mapped files and libraries aside
+    disk: float  # in the run folder
+
+
+def add_needs(report: Report, needs_on: Callable[[Compute], Needs], compute: Compute) -> None:
+    """Add a dry run's peaks to the report: those on this device, and on a CPU also those on a GPU."""
+    on_cpu = compute.device.type == "cpu"
+    here, on_gpu = needs_on(compute), needs_on(Compute(torch.device("cuda"), torch.bfloat16) if on_cpu else compute)
+    figures = {"memory_bytes": here.memory, "disk_bytes": here.disk, "host_bytes": _GPU_HOST_BYTES + on_gpu.host}
+    if on_cpu:
+        figures |= {"gpu_memory_bytes": on_gpu.memory, "gpu_disk_bytes": on_gpu.disk}
+    report.metrics |= {name: int(size) for name, size in figures.items()}
+    size = {name.removesuffix("_bytes"): human_bytes(report.metrics[name]) for name in figures}
+    note = f"That needs about {size['memory']} of memory on each device, and {size['disk']} of disk in the run folder. "
+    if on_cpu:
+        note += f"In bf16 on GPUs it would need {size['gpu_memory']} on each, and {size['gpu_disk']} of disk. "
+    report.notes.append(f"{note}The host needs {size['host']} for each GPU.")

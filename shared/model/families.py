@@ -49,6 +49,11 @@ def family_of(config: Any) -> Family:
     return FAMILIES.get(config.model_type, Family())
 
 
+def has_steady_rope(config: Any) -> bool:
+    """False for the kinds of RoPE that change with the longest position of a batch."""
+    return (getattr(config, "rope_parameters", None) or {}).get("rope_type") not in ("dynamic", "longrope")
+
+
 def require_feature(config: Any, feature: str, job: str) -> None:
     """Refuse a model whose family lacks this field of `Family`."""
     if not getattr(family_of(config), feature):

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from shared.errors import InputError
+from shared.model.captured_decoding import CapturedDecoder, can_capture, positions_of
+from shared.model.devices import upload
 
 _ATTENTION = "strop_grouped"
 _FEW_QUERIES = 64
@@ -64,6 +67,7 @@ class Decoder:
     def __init__(self, model: Any, taps: Sequence[int] = ()) -> None:
         self.model, self.device = model.eval().requires_grad_(False), model.device
         self._tapped: list[Tensor] = []
+        self._is_on_one_device = len({parameter.device for parameter in model.parameters()}) == 1
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         if model.config._attn_implementation == "sdpa":
             model.set_attn_implementation(_ATTENTION)
@@ -98,15 +102,22 @@ class Decoder:
         self._tapped.clear()
         if self._keeps_logits:
             # Given a number and not positions, Gemma 4 runs its last layers on those tokens alone.
-            positions = torch.arange(ids.shape[1] - keep, ids.shape[1])
-            inputs["logits_to_keep"] = positions if self._hooks else keep
+            positions: Any = keep
+            if self._hooks:
+                positions = torch.arange(ids.shape[1] - keep, ids.shape[1], device=self.device)
+                positions = positions if self._is_on_one_device else positions.tolist()  # the head may be elsewhere
+            inputs["logits_to_keep"] = positions
         logits = self.model(input_ids=ids, past_key_values=cache, use_cache=cache is not None, **inputs).logits
         states = [each.to(self.device) for each in self._tapped] or [logits.new_empty((*ids.shape, 0))]
         self._tapped.clear()
         return logits[:, -keep:].to(self.device), torch.cat(states, -1)
 
     def states(self, ids: list[int]) -> Tensor:
-        return self.run(torch.tensor([ids], device=self.device))[1][0]
+        return self.run(upload(torch.tensor([ids]), self.device))[1][0]
+
+    @cached_property
+    def _captures(self) -> bool:
+        return not self._hooks and self._is_on_one_device and can_capture(self.model)
 
     def generate(
         self,
@@ -122,12 +133,17 @@ class Decoder:
         Also returns each row's tapped states, [prompt + answer - 1, taps x width].
         """
         (ids, mask), cache = _pad_left(prompts, self.device), self.new_cache()
-        positions, generator = (mask.cumsum(1) - 1).clamp_min(0), torch.Generator(self.device).manual_seed(seed)
+        positions, generator = positions_of(mask), torch.Generator(self.device).manual_seed(seed)
         answers: list[list[int]] = [[] for _ in prompts]
         states: list[list[Tensor]] = [[] for _ in prompts]
         rows, open_rows = list(range(len(prompts))), set(range(len(prompts)))
+        captured = CapturedDecoder(self.model, len(ids), ids.shape[1] + max(rooms)) if self._captures else None
         while open_rows:
-            logits, tapped = self.run(ids, cache, attention_mask=mask, position_ids=positions)
+            if captured:
+                logits = (captured.step(ids[:, 0]) if answers[0] else captured.prefill(ids, mask))[:, None]
+                tapped = torch.empty(*ids.shape, 0)
+            else:
+                logits, tapped = self.run(ids, cache, attention_mask=mask, position_ids=positions)
             ids = choose(logits[:, -1], temperature, generator, top_k)[:, None]
             for row, token, seen in zip(rows, ids[:, 0].tolist(), tapped.to("cpu").unbind(), strict=True):
                 if row in open_rows:
@@ -135,6 +151,8 @@ class Decoder:
                     answers[row].append(token)
                     if token in stop_ids or len(answers[row]) >= rooms[row]:
                         open_rows.remove(row)
+            if captured:  # its shapes are fixed, so finished rows stay
+                continue
             mask, positions = torch.cat([mask, torch.ones_like(mask[:, :1])], 1), positions[:, -1:] + 1
             # Finished rows leave in groups, because that copies the cache; one at the end of the context, at once.
             at_limit = any(len(answers[row]) >= rooms[row] for row in rows)

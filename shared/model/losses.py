@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shared.model.tuning import Tuned, compiled
+
 LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
 # Logits made by one matrix product, and logits turned into their gradient in one go. On a CPU the first is large
 # because each product rewrites the head's whole gradient, and the second small to stay in the cache.
@@ -68,16 +70,34 @@ def kl_and_agreement(
     return _kl_pass(hidden, head, teacher_hidden, teacher_head, with_gradient=False)[:2]
 
 
+def _losses_and_gradient(logits: Tensor, targets: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    picked = logprobs.gather(1, targets[:, None])
+    if overwrite:
+        logits.copy_(logprobs.exp_().scatter_(1, targets[:, None], picked.expm1()))
+    return -picked[:, 0], logits
+
+
+def _fusable_losses_and_gradient(logits: Tensor, targets: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:
+    """The same without a scatter, so that a compiled version writes nothing of the logits' size in fp32."""
+    total = logits.float().logsumexp(-1, keepdim=True)
+    picked = logits.gather(1, targets[:, None]) - total
+    if overwrite:
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        logits.copy_(torch.where(is_target, picked.expm1(), (logits - total).exp()))
+    return -picked[:, 0], logits
+
+
+# One for each value of `overwrite`, so that both are compared with the plain code.
+_CHUNK_LOSSES = [
+    Tuned("fused cross-entropy", _losses_and_gradient, compiled(_fusable_losses_and_gradient)) for _ in range(2)
+]
+
+
 def _losses_leaving_gradient(logits: Tensor, targets: Tensor, head: Tensor, budget: int, overwrite: bool) -> Tensor:
     """Cross-entropy per token. With `overwrite`, the logits become their own gradient."""
-    losses = logits.new_empty(len(logits), dtype=torch.float32)
-    for rows in logit_chunks(len(logits), head, budget):
-        logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
-        picked = logprobs.gather(1, targets[rows, None])
-        losses[rows] = -picked[:, 0]
-        if overwrite:
-            logits[rows] = logprobs.exp_().scatter_(1, targets[rows, None], picked.expm1())
-    return losses
+    chunks = logit_chunks(len(logits), head, budget)
+    return torch.cat([_CHUNK_LOSSES[overwrite](logits[rows], targets[rows], overwrite)[0] for rows in chunks])
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):

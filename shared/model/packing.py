@@ -17,6 +17,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from shared.data.examples import Example
+from shared.model.attention import causal_varlen, flash_takes
+from shared.model.devices import upload
+from shared.model.tuning import Tuned
 
 ATTENTION = "strop_packed"
 # Rows go through attention together while the shortest has this share of the longest's length.
@@ -27,7 +30,7 @@ _SHORT_ROW = 1024
 
 @dataclass(frozen=True)
 class Packed:
-    """A flat batch. For attention, its tokens are gathered into padded groups of rows, which are laid end to end."""
+    """A flat batch. For attention its tokens are gathered into whole rows: in padded groups, or else end to end."""
 
     ids: Tensor  # [1, tokens]
     positions: Tensor  # [1, tokens]
@@ -36,6 +39,10 @@ class Packed:
     groups: list[tuple[int, int]]  # the rows and the length of each call to attention
     pad_index: Tensor  # [padded tokens]: flat to padded
     unpad_index: Tensor  # [tokens]: padded to flat
+    row_index: Tensor  # [tokens of whole rows]: flat to end to end
+    flat_index: Tensor  # [tokens]: end to end to flat
+    row_starts: Tensor  # [rows + 1], in int32
+    longest: int
 
 
 def _common_prefix(first: Example, second: Example) -> int:
@@ -100,11 +107,16 @@ def pack(rows: list[Example], device: torch.device, share: bool = True) -> Packe
         pad_index.append(np.pad(indices, (0, length - len(indices))))  # causal attention never looks at this padding
         offset += length
 
-    def tensor(parts: list[Any]) -> Tensor:
-        return torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=True)
+    row_index, row_starts = np.concatenate(row_indices), np.cumsum([0, *map(len, row_indices)], dtype=np.int32)
+    flat_index = np.empty(size, np.int64)
+    flat_index[row_index] = np.arange(len(row_index))
 
-    flat = tensor(ids)[None], tensor(positions)[None]
-    return Packed(*flat, tensor(scored), tensor(targets), groups, tensor(pad_index), tensor([unpad_index]))
+    def tensor(parts: list[Any]) -> Tensor:
+        return upload(torch.from_numpy(np.concatenate(parts)), device)
+
+    flat = tensor(ids)[None], tensor(positions)[None], tensor(scored), tensor(targets)
+    end_to_end = tensor([row_index]), tensor([flat_index]), tensor([row_starts]), groups[0][1]
+    return Packed(*flat, groups, tensor(pad_index), tensor([unpad_index]), *end_to_end)
 
 
 def _eager_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -114,6 +126,31 @@ def _eager_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
     mask = query.new_full((length, length), -torch.inf).triu_(1).repeat(group, 1)
     scores = torch.baddbmm(mask, query.reshape(-1, group * length, width), key.flatten(0, 1).mT, alpha=scale)
     return (scores.softmax(-1) @ value.flatten(0, 1)).view(query.shape)
+
+
+def _attend_in_groups(
+    query: Tensor, key: Tensor, value: Tensor, packed: Packed, scale: float, dropout: float
+) -> Tensor:
+    sizes = [count * length for count, length in packed.groups]
+    parts = [x.index_select(0, packed.pad_index).split(sizes) for x in (query, key, value)]
+    outputs = []
+    for shape, *inputs in zip(packed.groups, *parts, strict=True):
+        q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in inputs)
+        if q.is_cpu and q.dtype == torch.bfloat16 and shape[1] <= _SHORT_ROW and not dropout:
+            output = _eager_attention(q, k, v, scale)
+        else:
+            output = scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=True)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, packed.unpad_index)
+
+
+def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, packed: Packed, scale: float, _: float) -> Tensor:
+    """One call without padding, whose arguments do not make compiled code depend on the rows' lengths."""
+    q, k, v = (x.index_select(0, packed.row_index) for x in (query, key, value))
+    return causal_varlen(q, k, v, packed.row_starts, packed.longest, scale).index_select(0, packed.flat_index)
+
+
+_attend_tuned = Tuned("variable-length attention", _attend_in_groups, _attend_varlen)
 
 
 def _attend(
@@ -129,19 +166,9 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention function: [1, heads, tokens, width] in, and [1, tokens, heads, width] out."""
-    sizes = [count * length for count, length in packed.groups]
-    parts = [
-        x[0].transpose(0, 1).to(value.dtype).index_select(0, packed.pad_index).split(sizes) for x in (query, key, value)
-    ]
-    outputs = []
-    for shape, *inputs in zip(packed.groups, *parts, strict=True):
-        q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in inputs)
-        if q.is_cpu and q.dtype == torch.bfloat16 and shape[1] <= _SHORT_ROW and not dropout:
-            output = _eager_attention(q, k, v, scaling)
-        else:
-            output = scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scaling, enable_gqa=True)
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs).index_select(0, packed.unpad_index)[None], None
+    q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    attend = _attend_tuned if flash_takes(value) and not dropout else _attend_in_groups
+    return attend(q, k, v, packed, scaling, dropout)[None], None
 
 
 AttentionInterface.register(ATTENTION, _attend)

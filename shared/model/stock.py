@@ -80,17 +80,22 @@ class _InFloat32(nn.Module):
         return weight.to(self.device).float()
 
 
-def _streamed(source: ModelSource, trust_remote_code: bool, dtype: torch.dtype, device: torch.device) -> Any:
-    """The stock model in fp32, holding one weight at a time. In their stored `dtype`, the weights stay mapped."""
-    config = load_config(source.folder, trust_remote_code)
-    options = {"config": config, "trust_remote_code": trust_remote_code, "dtype": dtype}
-    model = auto_class(config).from_pretrained(source.folder, use_kernels=False, **options)
+def upcast_on_use(model: Any, device: torch.device) -> Any:
+    """Make a model compute in fp32 on the device, while its weights stay where and as they are."""
     for module in list(model.modules()):
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device))
         for name, _ in list(module.named_parameters(recurse=False)):
             parametrize.register_parametrization(module, name, _InFloat32(device), unsafe=True)
     return model
+
+
+def _streamed(source: ModelSource, trust_remote_code: bool, dtype: torch.dtype, device: torch.device) -> Any:
+    """The stock model in fp32, holding one weight at a time. In their stored `dtype`, the weights stay mapped."""
+    config = load_config(source.folder, trust_remote_code)
+    options = {"config": config, "trust_remote_code": trust_remote_code, "dtype": dtype}
+    model = auto_class(config).from_pretrained(source.folder, use_kernels=False, **options)
+    return upcast_on_use(model, device)
 
 
 @torch.no_grad()

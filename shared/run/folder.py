@@ -18,6 +18,7 @@ from shared.files import read_json_or_empty, remove, sha256, write_text
 from shared.logs import logger
 from shared.run.identity import RunSpec
 from shared.run.migrations import open_stored_run
+from shared.run.migrations.checkpoints import migrate_checkpoints
 from shared.run.outputs import (
     REPLACEMENT,
     WORKING_FOLDERS,
@@ -143,6 +144,7 @@ def _resume_or_clear(stored: StoredRun, spec: RunSpec[Any], outputs: Collection[
         if not report or is_changed or spec.settings.has_work_left(folder, report):
             check_owned(stored, [name for name in outputs if name not in stored.record.written])
             stored.migrate()
+            migrate_checkpoints(stored)
             remove(folder / "report.json")
             logger.info(f"Resuming {folder}")
             return True

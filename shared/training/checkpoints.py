@@ -1,22 +1,22 @@
-"""The loop's state on disk. Each shard writes its own files, and progress.json says which files count."""
+"""The loop's state on disk: folders state-STEP and best-STEP, and progress.json, which says which of them count."""
 
-import itertools
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from shared.errors import OutsideError
-from shared.files import read_checked_json, write_checked_json
+from shared.files import read_checked_json, remove, write_checked_json
 from shared.logs import logger
-from shared.run.checkpoints import load_pieces, save_pieces
-from shared.training.distributed import any_rank, barrier, check_same_checkpoint, get_rank, world_size
+from shared.model.devices import available_memory
+from shared.run.sharded import is_whole, load_sharded, save_sharded, whole_tensors
+from shared.training.distributed import any_rank, barrier, check_same_checkpoint, get_rank, host_group, world_size
 
-PROGRESS_FORMAT = 1
+PROGRESS_FORMAT = 2
 _PROGRESS = "progress.json"
+_HOST_SHARE = 0.5  # of the free memory, which a copy of the state may take
 
 
 @dataclass
@@ -31,17 +31,9 @@ class Progress:
     diverged: bool = False
 
 
-def _tensors(folder: Path, kind: str, step: int, shard: int) -> dict[str, Tensor]:
-    stem = folder / f"{kind}-{step}-{shard}"
-    tensors = load_pieces(stem)
-    if tensors is None:
-        raise OutsideError(f"A file of {stem} has gone or is damaged. The same command trains again.")
-    return tensors
-
-
-def read_progress(folder: Path, shards: int) -> Progress:
+def read_progress(folder: Path) -> Progress:
     """Read where the run stands, or start again if a file that it needs is damaged. All ranks must call this."""
-    progress = _read_progress(folder, range(get_rank(), shards, world_size()))
+    progress = _read_progress(folder)
     if any_rank(progress is None)[0] or progress is None:
         logger.warning(f"The checkpoint in {folder} is not whole, so training starts again.")
         progress = Progress()
@@ -49,49 +41,41 @@ def read_progress(folder: Path, shards: int) -> Progress:
     return progress
 
 
-def _read_progress(folder: Path, shards: range) -> Progress | None:
-    """Return None if progress.json is damaged, or a file of these shards."""
+def _read_progress(folder: Path) -> Progress | None:
+    """Return None if progress.json is damaged, or one of this rank's share of the files."""
     if not (folder / _PROGRESS).exists():
         return Progress()
     try:
         progress = Progress(**read_checked_json(folder / _PROGRESS)["progress"])
-        needed = {"best": progress.best_step, "state": 0 if progress.finished else progress.step}
-        for (kind, step), shard in itertools.product(needed.items(), shards):
-            if step:
-                _tensors(folder, kind, step, shard)
-    except (KeyError, TypeError, OutsideError):
+    except (KeyError, TypeError):
         return None
-    return progress
+    needed = {"best": progress.best_step, "state": 0 if progress.finished else progress.step}
+    whole = (is_whole(folder / f"{kind}-{step}", get_rank(), world_size()) for kind, step in needed.items() if step)
+    return progress if all(whole) else None
 
 
-def best_weights(folder: Path, progress: Progress, shards: int) -> Iterator[tuple[str, Tensor]]:
-    """Yield the trained parameters of the best evaluation, joining the shards of one at a time."""
-    files = [_tensors(folder, "best", progress.best_step, shard) for shard in range(shards)]
-    return ((name, torch.cat([file[name] for file in files])) for name in files[0])
+def best_weights(folder: Path, progress: Progress) -> Iterator[tuple[str, Tensor]]:
+    """Yield the trained parameters of the best evaluation."""
+    return whole_tensors(folder / f"best-{progress.best_step}")
 
 
 def discard_tensors(folder: Path, keep: tuple[str, ...] = ()) -> None:
     for path in [*folder.glob("state-*"), *folder.glob("best-*")]:
-        if not path.name.startswith(keep):
-            path.unlink()
+        if path.name not in keep:
+            remove(path)
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-@dataclass(frozen=True)
 class Checkpoints:
-    folder: Path
-    sharded: bool
-    parameters: dict[str, nn.Parameter]
-    optimizer: torch.optim.Optimizer
+    """From a GPU, the state is copied to the host if it fits there, and is written while training goes on."""
 
-    def _write(self, kind: str, step: int, tensors: dict[str, Tensor]) -> None:
-        if get_rank() and not self.sharded:
-            return
-        local = {name: _local(tensor.detach()) for name, tensor in tensors.items()}
-        save_pieces(self.folder / f"{kind}-{step}-{get_rank()}", local)
+    def __init__(
+        self, folder: Path, sharded: bool, parameters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer
+    ) -> None:
+        self.folder, self.parameters, self.optimizer = folder, parameters, optimizer
+        self._group = host_group("checkpoints") if sharded else None  # the writing thread's own
+        self._writes = sharded or get_rank() == 0
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
 
     def _state(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = dict(self.parameters)
@@ -99,20 +83,43 @@ class Checkpoints:
             tensors |= {f"{name}/{key}": moment for key, moment in self.optimizer.state[parameter].items()}
         return tensors
 
-    def save_best(self, step: int) -> None:
-        self._write("best", step, dict(self.parameters))
+    def _wait(self) -> None:
+        """Return once the last checkpoint is on disk, or raise what stopped it."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
 
-    def save(self, progress: Progress) -> None:
+    def close(self) -> None:
+        """Let a write end before the run folder is unlocked, also where training has failed."""
+        self._thread.shutdown()
+
+    @torch.no_grad()
+    def save(self, progress: Progress, blocks: bool) -> None:
+        """Write the state, and the weights as the best ones if this step is that. All ranks must call this."""
+        self._wait()
+        state: dict[str, Tensor] = dict(self.parameters) if progress.finished else self._state()
+        has_room = sum(each.numel() * each.itemsize for each in state.values()) < _HOST_SHARE * available_memory()
+        on_gpu = next(iter(state.values())).is_cuda
+        [blocks] = any_rank(blocks or not (on_gpu and has_room))
+        if self._writes:
+            tensors = {name: each.detach() if blocks else each.to("cpu") for name, each in state.items()}
+            if blocks:
+                self._write(tensors, progress)
+            else:
+                self._writing = self._thread.submit(self._write, tensors, replace(progress))
+        if blocks:
+            barrier()
+
+    def _write(self, tensors: dict[str, Tensor], progress: Progress) -> None:
+        state, best = f"state-{progress.step}", f"best-{progress.best_step}"
+        if progress.best_step == progress.step:
+            save_sharded(self.folder / best, {name: tensors[name] for name in self.parameters}, self._group)
         if not progress.finished:
-            self._write("state", progress.step, self._state())
-        barrier()  # every shard is on disk before progress.json names it
+            save_sharded(self.folder / state, tensors, self._group)
         if get_rank() == 0:
             write_checked_json(self.folder / _PROGRESS, {"format": PROGRESS_FORMAT, "progress": asdict(progress)})
-            discard_tensors(self.folder, keep=(f"state-{progress.step}-", f"best-{progress.best_step}-"))
-        barrier()
+            discard_tensors(self.folder, keep=(state, best))
 
     @torch.no_grad()
     def restore(self, step: int) -> None:
-        tensors = _tensors(self.folder, "state", step, get_rank() if self.sharded else 0)
-        for name, tensor in self._state().items():
-            _local(tensor).copy_(tensors[name])
+        load_sharded(self.folder / f"state-{step}", self._state())

@@ -62,9 +62,9 @@ def leave_ranks() -> bool:
 
 
 @cache
-def _host_group() -> distributed.ProcessGroup:
-    """Small values travel over gloo, so that agreeing on them never waits for a GPU."""
-    return distributed.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+def host_group(purpose: str = "agreeing") -> distributed.ProcessGroup:
+    """A group over gloo, which never waits for a GPU. Each thread that communicates needs one of its own."""
+    return distributed.new_group(backend="gloo", timeout=_HOST_TIMEOUT, group_desc=purpose)
 
 
 def all_reduce_sum(*tensors: Tensor) -> None:
@@ -83,7 +83,7 @@ def broadcast(source_rank: int, *tensors: Tensor) -> None:
 def _all_reduce_max(values: Sequence[int]) -> list[int]:
     tensor = torch.tensor(values, dtype=torch.int64)
     if world_size() > 1:
-        distributed.all_reduce(tensor, distributed.ReduceOp.MAX, _host_group())
+        distributed.all_reduce(tensor, distributed.ReduceOp.MAX, host_group())
     return tensor.tolist()
 
 
@@ -106,7 +106,7 @@ def on_main_rank(function: Callable[[], Json]) -> Json:
     """Call a function on rank 0 alone. All ranks get its result, which travels as JSON, or its JobError."""
     if world_size() == 1:
         return function()
-    group, outcome = _host_group(), dict[str, Any]()
+    group, outcome = host_group(), dict[str, Any]()
     try:
         outcome["result"] = function() if is_main_rank() else None
     except JobError as error:

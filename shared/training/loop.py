@@ -3,8 +3,9 @@
 import math
 import signal
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,11 @@ class Task:
 class Trainer:
     def __init__(self, task: Task, settings: TrainingSettings, compute: Compute) -> None:
         self.task, self.settings, self.device = task, settings, compute.device
+        # On a GPU, one thread makes all the batches, each while the one before it is computed.
+        self._collator = None
+        if self.device.type == "cuda":
+            self._collator = ThreadPoolExecutor(1, "collate", torch.cuda.set_device, (torch.cuda.current_device(),))
+        self._prefetched: tuple[list[Any], Future[Any]] | None = None
         self.module: Any = parallelize(task.module, task.blocks, compute, settings.sharded)
         self.parameters = {name: each for name, each in task.module.named_parameters() if each.requires_grad}
         groups = [
@@ -63,23 +69,35 @@ class Trainer:
     def _own_passes(self, rows: list[Any]) -> list[list[Any]]:
         return self.task.split(rows, world_size())[get_rank() :: world_size()]
 
-    def accumulate(self, rows: list[Any]) -> Tensor:
+    def _batches(self, passes: list[list[Any]], next_rows: list[Any] | None = None) -> Iterator[Any]:
+        """Yield the batch of each pass. `next_rows` are those of the next step."""
+        if not self._collator:
+            yield from map(self.task.collate, passes)
+            return
+        following = [*passes[1:], self._own_passes(next_rows)[0] if next_rows else None]
+        for part, later in zip(passes, following, strict=True):
+            ahead, submit = self._prefetched, self._collator.submit
+            batch = ahead[1] if ahead and ahead[0] == part else submit(self.task.collate, part)
+            self._prefetched = None if later is None else (later, submit(self.task.collate, later))
+            yield batch.result()
+
+    def accumulate(self, rows: list[Any], next_rows: list[Any] | None = None) -> Tensor:
         """Add the gradient of the mean loss over the trained tokens of `rows`, and return this rank's part of it."""
         self.module.train()
         passes, tokens = self._own_passes(rows), sum(map(self.task.weight, rows))
         total = torch.zeros((), device=self.device)
-        for number, part in enumerate(passes, 1):
+        for number, batch in enumerate(self._batches(passes, next_rows), 1):
             # DDP averages the gradients once a step. FSDP does so in every pass, which keeps them sharded.
             waits = isinstance(self.module, DistributedDataParallel) and number < len(passes)
             with self.module.no_sync() if waits else nullcontext():
-                loss = self.module(self.task.collate(part)) / tokens
+                loss = self.module(batch) / tokens
                 (loss * world_size()).backward()  # ranks average, and the parts must add up
             total += loss.detach()
         return total
 
-    def step(self, rows: list[Any], lr: float) -> Tensor:
+    def step(self, rows: list[Any], lr: float, next_rows: list[Any] | None = None) -> Tensor:
         """Take one optimiser step. Returns this rank's part of the loss and of the gradient norm, [2]."""
-        loss = self.accumulate(rows)
+        loss = self.accumulate(rows, next_rows)
         norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.clip or math.inf, foreach=True)
         for group, factor in zip(self.optimizer.param_groups, (1, self.task.gain_lr), strict=True):
             group["lr"] = lr * factor
@@ -97,8 +115,8 @@ class Trainer:
             indices = range(len(rows))[start : start + _EVAL_ROWS_AT_ONCE]
             some = [self.task.draw(rows[index], None) for index in indices]
             tokens += sum(map(self.task.weight, some))
-            for part in self._own_passes(some):
-                total += self.module(self.task.collate(part))
+            for batch in self._batches(self._own_passes(some)):
+                total += self.module(batch)
         if self.settings.sharded:
             self.module.reshard()  # without a backward pass, the root stays gathered
         all_reduce_sum(total)
@@ -131,13 +149,18 @@ def train(
     total = settings.total_steps(len(rows))
     interval = settings.eval_every or settings.steps_per_epoch(len(rows))
     unread: dict[int, Tensor] = {}  # the figures of the steps that are not logged yet
+
+    def rows_of(step: int) -> list[Any]:
+        indices = batch_indices(step - 1, len(rows), settings.batch_size, settings.seed) if step <= total else ()
+        return [trainer.task.draw(rows[index], step) for index in indices]
+
+    next_rows = rows_of(progress.step + 1)
     saved_at = clock = time.monotonic()
-    with defer_signals() as received, keeping_freed_memory():
+    with defer_signals() as received, keeping_freed_memory(trainer.device), closing(checkpoints):
         for step in track(range(progress.step + 1, total + 1), "Training"):
             torch.manual_seed((settings.seed * 1_000_003 + step) * world_size() + get_rank())  # for dropout
-            indices = batch_indices(step - 1, len(rows), settings.batch_size, settings.seed)
-            batch = [trainer.task.draw(rows[index], step) for index in indices]
-            unread[step] = trainer.step(batch, settings.lr_at(step, total))
+            batch, next_rows = next_rows, rows_of(step + 1)
+            unread[step] = trainer.step(batch, settings.lr_at(step, total), next_rows)
             progress.step = step
             progress.finished = step == total
             progress.trained_tokens += sum(row.trained_tokens for row in batch)
@@ -166,9 +189,8 @@ def train(
                 if has_improved and math.isfinite(loss):
                     progress.best_step, progress.best_loss, save = step, loss, True
                     progress.held_out_loss = trainer.evaluate(held_out) if validation and held_out else None
-                    checkpoints.save_best(step)
             if stop or save or progress.finished:
-                checkpoints.save(progress)
+                checkpoints.save(progress, blocks=stop or progress.finished)
                 saved_at = time.monotonic()
             if stop:
                 raise Interrupted(received[0] if received else signal.SIGTERM)

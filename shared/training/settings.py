@@ -13,6 +13,8 @@ DEFAULT_PORT = 29500
 
 
 class DistributedSettings(JobSettings):
+    FREE_TO_CHANGE = (*JobSettings.FREE_TO_CHANGE, "gpus", "nodes")
+
     gpus: int = Field(1, ge=1, le=64)
     """GPUs of each node to train on. With --device cpu, processes."""
     nodes: int = Field(1, ge=1, le=1024)
@@ -61,7 +63,10 @@ def flags_from_torchrun() -> list[str]:
 
 
 class TrainingSettings(DistributedSettings):
-    FREE_TO_CHANGE = (*DistributedSettings.FREE_TO_CHANGE, "save_minutes", "save_every", "batch_tokens", "recompute")
+    FREE_TO_CHANGE = (
+        *DistributedSettings.FREE_TO_CHANGE,
+        *("sharding", "save_minutes", "save_every", "batch_tokens", "recompute"),
+    )
 
     epochs: float = Field(2, gt=0, le=1e6)
     """Passes over the training rows."""

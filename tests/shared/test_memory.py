@@ -1,4 +1,6 @@
-from shared.model.devices import available_memory
+import torch
+
+from shared.model.devices import available_memory, keeping_freed_memory
 
 
 def test_a_containers_limit_counts(tmp_path):
@@ -7,3 +9,11 @@ def test_a_containers_limit_counts(tmp_path):
     assert available_memory(tmp_path) == 700
     (tmp_path / "memory.max").write_text("max\n")
     assert available_memory(tmp_path) > 10**6
+
+
+def test_the_allocator_is_tuned_only_where_the_cpu_computes(monkeypatch):
+    calls = []
+    monkeypatch.setattr("shared.model.devices._call", lambda *call: calls.append(call))
+    for device in "cuda", "cpu":
+        with keeping_freed_memory(torch.device(device)):
+            assert bool(calls) == (device == "cpu")

@@ -1,11 +1,14 @@
 # A drafter for Kimi K2 on eight MI300X, from PerfectBlend.
 #   make draft CONFIG=kimi-k2-8xmi300x RUNNER=docker GPU=amd
+# On Kubernetes it needs a claim of 1500Gi.
 # The hidden states would fill hundreds of terabytes, so SGLang stays up beside the trainer and computes them each time.
 # That leaves the trainer 29 GB of each GPU. SGLang sends them as JSON, up to 3 GB a row, which bounds the speed: time a
-# run with ROWS=1000 first. Evaluation loads the target in transformers, with the checkpoint's own code and tiktoken.
+# run with ROWS=1000 first. Evaluation would load the target in transformers, which takes 277 GB of each GPU, so the run
+# ends with an unevaluated checkpoint/drafter.
 model: moonshotai/Kimi-K2-Instruct
 trust_remote_code: true
 data: mlabonne/open-perfectblend
+stages: [prepare, regenerate, train]
 engine: sglang
 tp: 8
 engine_args: --mem-fraction-static 0.85
@@ -33,6 +36,3 @@ clip: 1.0
 save_every: 1000
 eval_every: 5000
 eval_rows: 128
-eval_tokens: 512
-timed_prompts: 8
-min_acceptance: 2.5

@@ -22,6 +22,7 @@ from jobs.qat.training.setup import Training
 from jobs.qat.training.solver import solve_block, solve_table
 from jobs.qat.training.trainable import Trainable, schedule
 from shared.logs import logger, track
+from shared.model.devices import tf32
 from shared.model.losses import relative_distance
 
 _FISHER_DAMPING = 0.3  # it is measured on few tokens, so no direction is taken to be free
@@ -93,7 +94,8 @@ def _train_block(training: Training, student_states: States, teacher_states: Sta
         trainable = Trainable(student, slots, latents)
         optimizer = trainable.optimizer(settings.block_lr, settings.code_lr)
         for step, batch in enumerate(track(steps, f"Layer {layer}")):
-            (loss.total(batch, student.block(layer, trainable.overrides)) / batch.tokens).backward()
+            with tf32(student.compute.device):
+                (loss.total(batch, student.block(layer, trainable.overrides)) / batch.tokens).backward()
             trainable.step(optimizer, schedule(step, len(steps)))
         student.update(trained := trainable.packed())
         best.offer("trained", validation_loss(), trained)

@@ -7,6 +7,7 @@ a trained student, where rounding afresh throws its training away and gradient s
 from torch import Tensor
 
 from jobs.qat.gguf.codecs import Quantised
+from shared.model.devices import tf32
 
 _ROUNDS = 32  # each flips at most one code in a row
 _INSIDE = 0.499
@@ -15,7 +16,8 @@ _INSIDE = 0.499
 def descend(start: Quantised, wanted: Tensor, input_hessian: Tensor, output_fisher: Tensor) -> Tensor:
     """Latents that round to the new codes. Each lies as near to a threshold as its code is to being worth a flip."""
     codes, scales = start.codes.float().flatten(1).clone(), start.scales.expand(start.codes.shape).flatten(1)
-    slope = output_fisher @ (codes * scales - wanted) @ input_hessian
+    with tf32(codes.device):
+        slope = output_fisher @ (codes * scales - wanted) @ input_hessian
     curvature = output_fisher.diagonal()[:, None] * input_hessian.diagonal() * scales.square()
     for _ in range(_ROUNDS):
         pull = -slope * scales

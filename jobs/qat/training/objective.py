@@ -10,6 +10,7 @@ from torch import Tensor
 from jobs.qat.batches import Batch, States
 from jobs.qat.network import Linear, Network, Overrides
 from shared.logs import track
+from shared.model.devices import upload
 from shared.model.losses import logit_chunks, relative_distance
 from shared.run.checkpoints import scratch_tensor
 from shared.training.distributed import all_reduce_sum
@@ -54,7 +55,7 @@ class Objective:
         """The sum over a batch's answer tokens. Taps before `states.layer` are constants, and are left out."""
         outputs = self.student.run_from(states.layer, states[batch], self.taps, overrides, self.recompute)
         hidden = {layer: batch.at_scored(output) for layer, output in outputs.items()}
-        targets = dict(zip(self.taps, self.targets[batch].to(self.student.compute.device), strict=True))
+        targets = dict(zip(self.taps, upload(self.targets[batch], self.student.compute.device), strict=True))
         total = self._kl(hidden[self.taps[-1]], targets[self.taps[-1]], overrides)
         for layer in hidden if self.alpha else ():
             total = total + self.alpha / len(self.taps) * relative_distance(hidden[layer], targets[layer]).sum()

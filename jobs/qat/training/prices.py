@@ -12,6 +12,7 @@ from jobs.qat.gguf.layout import Slot
 from jobs.qat.gguf.types import ERRORS, TensorType, candidates
 from jobs.qat.network import Network
 from jobs.qat.training.rounding import add_outer_products, damped, damped_fisher, damped_hessian, symmetric
+from shared.model.devices import tf32
 from shared.training.distributed import all_reduce_sum
 
 # On a CPU, llama.cpp rounds a matrix's inputs to 8 bits, with one scale for as many as the type has in a block.
@@ -57,7 +58,8 @@ class Curvature:
         slot, experts = self.slot, len(self.hessian)
         if self.fisher.numel():
             weight, fisher = teacher.rows(slot), self.fisher / self.fisher.trace().clamp_min(1e-30)
-            squares, reach = weight.square().sum(), (fisher @ weight * weight).sum(0)
+            with tf32(weight.device):
+                squares, reach = weight.square().sum(), (fisher @ weight * weight).sum(0)
             hessian = damped_hessian(self.hessian)
             means = _geometric_mean(hessian) * _geometric_mean(damped_fisher(fisher))
         else:

@@ -3,11 +3,14 @@
 An error E in the weights costs about trace(G E H E^T), where H is the second moment of the matrix's inputs and G the
 Fisher matrix of its outputs. Errors are fed back along the row and down the column, as in YAQA (Tseng et al., 2025).
 With G = I this is GPTQ (Frantar et al., 2022). Weights on one anti-diagonal do not affect each other, so they are
-rounded together, first by tiles and then within each tile.
+rounded together, first by tiles and then within each tile. On a GPU, the steps within tiles are replayed as a graph.
 """
 
-from collections.abc import Callable
+import math
+from collections import defaultdict
+from collections.abc import Generator, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,17 +20,38 @@ from jobs.qat.gguf import codecs
 from jobs.qat.gguf.codecs import Quantised
 from jobs.qat.gguf.container import Packed
 from jobs.qat.gguf.grids import GRIDS
+from jobs.qat.gguf.types import TensorType
+from shared.model.devices import tf32
+from shared.model.graphs import captured
+from shared.model.tuning import Tuned, is_tuned
 
-_TILE, _LEAST_STRIP = 32, 256
+_TILE, _GRAPH_TILE, _LEAST_STRIP = 32, 128, 256  # a larger tile takes more arithmetic, and fewer launches
 
-Nearest = Callable[[Tensor], Tensor]
+
+class Matrix(NamedTuple):
+    """A weight [out, in] to be rounded to the grid of `start`, whose scales stay. Ternary scales are fitted on the way.
+
+    H [in, in] and G [out, out] must be positive definite. Without G, there may be an H for each of several experts,
+    whose rows follow each other.
+    """
+
+    weight: Tensor
+    input_hessian: Tensor
+    output_fisher: Tensor | None
+    start: Packed
+
+
+# A matrix's rounding in progress. It yields each anti-diagonal of tiles, and is sent what _round_within_tiles gives.
+Tiles = tuple[Tensor, ...]
+Sweep = Generator[Tiles, Tiles, Packed]
 
 
 def add_outer_products(total: Tensor, x: Tensor, weights: Tensor | None = None) -> None:
     """Add the sum of weights x x^T over `x` [tokens, width], but only to the upper triangle: see `symmetric`."""
     weighted, step = x if weights is None else x * weights, max(_LEAST_STRIP, x.shape[1] // 8)
-    for start in range(0, x.shape[1], step):
-        total[start : start + step, start:].addmm_(x[:, start : start + step].T, weighted[:, start:])
+    with tf32(x.device):  # its rounding averages out over the tokens, far below the damping
+        for start in range(0, x.shape[1], step):
+            total[start : start + step, start:].addmm_(x[:, start : start + step].T, weighted[:, start:])
 
 
 def symmetric(upper: Tensor) -> Tensor:
@@ -53,14 +77,32 @@ def damped_fisher(output_fisher: Tensor) -> Tensor:
     return damped(output_fisher, 0.01, 1.5)
 
 
-def round_with_feedback(weight: Tensor, input_hessian: Tensor, output_fisher: Tensor | None, start: Packed) -> Packed:
-    """Round `weight` [out, in] to the grid of `start`, whose scales stay. Ternary scales are fitted on the way.
+def round_with_feedback(matrices: Sequence[Matrix]) -> list[Packed]:
+    """Round the matrices side by side: the tiles of all that have one type go through their steps together."""
+    sweeps, rounded = [_sweep(*matrix) for matrix in matrices], {}
+    results: dict[int, Any] = dict.fromkeys(range(len(sweeps)))
+    while results:
+        waiting: dict[TensorType, dict[int, Tiles]] = defaultdict(dict)
+        for number, result in results.items():
+            try:
+                tiles = sweeps[number].send(result)
+                waiting[matrices[number].start.type][number] = tiles
+            except StopIteration as end:
+                rounded[number] = end.value
+        results = {}
+        for kind, own in waiting.items():
+            stacks = (torch.cat(parts) if len(own) > 1 else parts[0] for parts in zip(*own.values(), strict=True))
+            sizes = [len(tiles[0]) for tiles in own.values()]
+            parts = (each.split(sizes) for each in _tuned_within_tiles(*stacks, kind=kind))
+            results |= dict(zip(own, zip(*parts, strict=True), strict=True))
+    return [rounded[number] for number in range(len(sweeps))]
 
-    H [in, in] and G [out, out] must be positive definite. Without G, there may be an H for each of several experts,
-    whose rows follow each other.
-    """
+
+def _sweep(weight: Tensor, input_hessian: Tensor, output_fisher: Tensor | None, start: Packed) -> Sweep:
     kind, (_, scales, offsets) = start.type, codecs.unpack(start)
     groups, tile = scales.shape[1], kind.group if kind.ternary else _TILE
+    if not kind.ternary and is_tuned(weight.device):
+        tile = math.gcd(_GRAPH_TILE, weight.shape[1])
     if offsets is not None:
         weight = (weight.unflatten(1, (groups, -1)) + offsets).flatten(1)
 
@@ -72,13 +114,13 @@ def round_with_feedback(weight: Tensor, input_hessian: Tensor, output_fisher: Te
     columns = (order[:, None] * energy.shape[1] + energy[order].argsort(dim=1, descending=True, stable=True)).flatten()
     along = _feedback(input_hessian[..., columns, :][..., columns])
     steps = scales[..., 0].index_select(1, columns // (len(columns) // groups))
-    weight, nearest = weight.index_select(1, columns), GRIDS[kind].nearest
+    weight = weight.index_select(1, columns)
     if output_fisher is None:
-        codes, steps = _round_columns(weight, steps, along, tile, nearest, kind.ternary)
+        codes, steps = _round_columns(weight, steps, along, tile, kind)
     else:
         rows = output_fisher.diagonal().argsort(descending=True, stable=True)
         down = _feedback(output_fisher[rows][:, rows])
-        rounded = _round_tiles(weight[rows], steps[rows], down, along, tile, nearest, kind.ternary)
+        rounded = yield from _round_tiles(weight[rows], steps[rows], down, along, tile, kind.ternary)
         codes, steps = (each[rows.argsort()] for each in rounded)
 
     codes = codes.index_select(1, columns.argsort())
@@ -104,29 +146,34 @@ def _reciprocal(steps: Tensor) -> Tensor:
     return torch.where(steps != 0, 1 / steps, 0)
 
 
-def _round_columns(
-    weight: Tensor, steps: Tensor, along: Tensor, tile: int, nearest: Nearest, fits_scales: bool
-) -> tuple[Tensor, Tensor]:
+def _round_columns(weight: Tensor, steps: Tensor, along: Tensor, tile: int, kind: TensorType) -> tuple[Tensor, Tensor]:
     """Codes and steps by feedback along the rows alone."""
     along = along.view(-1, *along.shape[-2:])
     # As [experts, in, out], in which a column of weights is contiguous.
     work, steps = (each.unflatten(0, (len(along), -1)).mT.contiguous() for each in (weight, steps))
     for start in range(0, work.shape[1], tile):
-        end = start + tile
-        if fits_scales:
-            steps[:, start:end] = _ternary_scales(work[:, start:end].mT).mT
-        inverse, errors = _reciprocal(steps[:, start:end]), torch.empty_like(work[:, start:end])
-        for done, column in enumerate(range(start, end)):
-            current = work[:, column] - (along[:, None, start:column, column] @ errors[:, :done])[:, 0]
-            work[:, column] = nearest(current * inverse[:, done])
-            errors[:, done] = current - work[:, column] * steps[:, column]
-        work[:, end:].baddbmm_(along[:, start:end, end:].mT, errors, alpha=-1)
+        own, end = slice(start, start + tile), start + tile
+        work[:, own], errors, fitted = _tuned_within_strip(work[:, own], steps[:, own], along[:, own, own], kind=kind)
+        if kind.ternary:
+            steps[:, own] = fitted
+        work[:, end:].baddbmm_(along[:, own, end:].mT, errors, alpha=-1)
     return work.mT.flatten(0, 1), steps.mT.flatten(0, 1)
 
 
+def _round_within_strip(work: Tensor, steps: Tensor, along: Tensor, *, kind: TensorType) -> Tiles:
+    """The codes of a few columns [experts, in, out], each weight's error at the time of its rounding, and the steps."""
+    steps = _ternary_scales(work.mT).mT.expand_as(work) if kind.ternary else steps
+    inverse, codes, errors = _reciprocal(steps), torch.empty_like(work), torch.empty_like(work)
+    for column in range(work.shape[1]):
+        current = work[:, column] - (along[:, None, :column, column] @ errors[:, :column])[:, 0]
+        codes[:, column] = GRIDS[kind].nearest(current * inverse[:, column])
+        errors[:, column] = current - codes[:, column] * steps[:, column]
+    return codes, errors, steps
+
+
 def _round_tiles(
-    weight: Tensor, steps: Tensor, down: Tensor, along: Tensor, tile: int, nearest: Nearest, fits_scales: bool
-) -> tuple[Tensor, Tensor]:
+    weight: Tensor, steps: Tensor, down: Tensor, along: Tensor, tile: int, fits_scales: bool
+) -> Generator[Tiles, Tiles, tuple[Tensor, Tensor]]:
     """Codes and steps by feedback on both sides. Columns are mirrored here, which makes each anti-diagonal a view."""
     rows, spare = len(weight), -len(weight) % tile
     work, steps = (pad(each.flip(1), (0, 0, 0, spare)) for each in (weight, steps))
@@ -142,20 +189,18 @@ def _round_tiles(
         i, j, bottom, right = slice(top, top + count), slice(left, left + count), top + count, left + count
         above = down[: bottom * tile].unflatten(1, (-1, tile)).permute(1, 2, 0)[i]
         owed = above @ carried[: bottom * tile].unflatten(1, (-1, tile)).transpose(0, 1)[j]
-        current = tiles(work, offset) - owed
+        codes, errors, fitted = yield tiles(work, offset) - owed, tiles(steps, offset), tiles(down)[i], tiles(along)[j]
         if fits_scales:
-            tiles(steps, offset).copy_(_ternary_scales(current))
-        codes, errors = _round_within_tiles(current, tiles(steps, offset), tiles(down)[i], tiles(along)[j], nearest)
+            tiles(steps, offset).copy_(fitted)
         tiles(work, offset).copy_(codes)
         spread = errors @ along.unflatten(0, (-1, tile))[j, :, : right * tile]
         carried.unflatten(0, (-1, tile))[i, :, : right * tile] += spread
     return work[:rows].flip(1), steps[:rows].flip(1)
 
 
-def _round_within_tiles(
-    work: Tensor, steps: Tensor, down: Tensor, along: Tensor, nearest: Nearest
-) -> tuple[Tensor, Tensor]:
-    """The codes of a stack of tiles, and each weight's error at the time of its rounding."""
+def _round_within_tiles(work: Tensor, steps: Tensor, down: Tensor, along: Tensor, *, kind: TensorType) -> Tiles:
+    """The codes of a stack of tiles, each weight's error at the time of its rounding, and the steps. Uses up `work`."""
+    steps, nearest = _ternary_scales(work).expand_as(work) if kind.ternary else steps, GRIDS[kind].nearest
     work, steps, down, along = (each.contiguous() for each in (work, steps, down, along))
     size, inverse = work.shape[1], _reciprocal(steps)
     latents = torch.empty_like(work)
@@ -166,4 +211,8 @@ def _round_within_tiles(
         row, column, count = max(0, -offset), max(0, offset), size - abs(offset)
         work.baddbmm_((down.narrow(1, row, count) * error[..., None]).mT, along.narrow(1, column, count), alpha=-1)
     codes = nearest(latents * inverse)
-    return codes, latents - codes * steps
+    return codes, latents - codes * steps, steps
+
+
+_tuned_within_tiles = Tuned("captured rounding", _round_within_tiles, captured(_round_within_tiles))
+_tuned_within_strip = Tuned("captured rounding", _round_within_strip, captured(_round_within_strip))

@@ -22,6 +22,7 @@ from jobs.qat.training.prices import Curvature
 from jobs.qat.training.rounding import add_outer_products, symmetric
 from jobs.qat.training.setup import Training
 from shared.logs import track
+from shared.model.devices import upload
 from shared.model.losses import logit_chunks
 from shared.run.checkpoints import load_checkpoint, save_checkpoint
 from shared.training.distributed import all_reduce_sum, any_rank
@@ -38,8 +39,8 @@ class Sensitivity:
     matrices: dict[str, Tensor]  # the Fisher matrix of each matrix's outputs, up to a factor
 
     def token_weights(self, batch: Batch) -> Tensor:
-        weights = batch.mask.to(self.fisher.device).flatten() * self.prompt_weight
-        return weights.index_fill_(0, batch.scored.to(weights.device), 1.0)
+        weights = upload(batch.mask, self.fisher.device).flatten() * self.prompt_weight
+        return weights.index_fill_(0, upload(batch.scored, weights.device), 1.0)
 
 
 def measure_teacher(training: Training) -> dict[str, Tensor]:
@@ -75,7 +76,7 @@ def _sweep(training: Training) -> dict[str, Tensor]:
     teacher.release_head()
     tokens = sum(batch.answer_tokens for batch in batches)
     for layer in track(range(teacher.depth - 1, first - 1, -1), "Measuring sensitivity"):
-        gradients = {batch: states[batch].to("cpu", copy=True) for batch in batches}
+        gradients = {batch: states[batch].clone() for batch in batches}
         slots = teacher.layer_slots(layer, "matrix")
         is_small = sum(4 * slot.shape[-2] ** 2 for slot in slots) <= LARGEST_SAVED
         is_measured = plan.budget or (layer in plan.layers and is_small)
@@ -85,8 +86,9 @@ def _sweep(training: Training) -> dict[str, Tensor]:
             statistics[f"prices/{slot.name}"] = curvatures[slot.name].prices(teacher) / tokens
         if layer in plan.layers:
             own = {"fisher": sensitivity.fisher, "prompt_weight": sensitivity.prompt_weight} | sensitivity.matrices
-            sampled = {str(number): each.bfloat16() for number, each in enumerate(gradients.values())}
-            save_checkpoint(training.cache_file(f"fisher-{layer}"), own if is_small else sampled)
+            if not is_small:
+                own = {str(number): each.bfloat16() for number, each in enumerate(gradients.values())}
+            save_checkpoint(training.cache_file(f"fisher-{layer}"), own)
         teacher.release_blocks(layer)
 
     for slot in teacher.layer_slots(None, "table") if tables or plan.budget else ():
@@ -107,7 +109,7 @@ def _advance_with_imatrix(states: States) -> dict[str, Tensor]:
 
     def add(batch: Batch, parameter: str, expert: int, x: Tensor, linear: Linear) -> Tensor:
         squares = torch.nn.functional.pad(x.flatten(0, -2).float().square(), (0, 1), value=1)
-        is_token = batch.mask.to(device).view(-1, 1) if len(sums[parameter]) == 1 else 1
+        is_token = upload(batch.mask, device).view(-1, 1) if len(sums[parameter]) == 1 else 1
         sums[parameter][expert] += (squares * is_token).sum(0)
         return linear(x)
 
@@ -127,7 +129,7 @@ def _recording(calls: Calls) -> Hook:
 
 def _probe_head(teacher: Network, batch: Batch, final: Tensor, generator: torch.Generator, head: Curvature) -> Tensor:
     """A random gradient at the last layer's output. At the logits, its covariance is diag(p) - p p^T."""
-    gradient, scored, done = torch.zeros_like(final), batch.scored.to(final.device), 0
+    gradient, scored, done = torch.zeros_like(final), upload(batch.scored, final.device), 0
     for is_local in (batch.is_local[chunk] for chunk in logit_chunks(batch.answer_tokens, teacher.head)):
         # Drawn for the whole batch, so that a token gets the same noise however many ranks there are.
         noise = torch.rand(len(is_local), len(teacher.head), generator=generator, device=final.device)
@@ -139,7 +141,7 @@ def _probe_head(teacher: Network, batch: Batch, final: Tensor, generator: torch.
         hidden = final.flatten(0, 1)[positions].requires_grad_()
         logits = teacher.logits(hidden, hook=_recording(calls))
         probs = logits.detach().softmax(-1)
-        noise = noise if is_local.all() else noise[is_local.nonzero()[:, 0].to(final.device)]
+        noise = noise if is_local.all() else noise[upload(is_local.nonzero()[:, 0], final.device)]
         noise.sub_(0.5).mul_((12 * probs).sqrt_())  # uniform noise is cheaper than normal, and only its variance counts
         noise.sub_(probs.mul_(noise.sum(-1, keepdim=True)))
         gradient.flatten(0, 1)[positions], at_head = torch.autograd.grad(logits, [hidden, calls[0][-1]], noise)
@@ -175,7 +177,7 @@ def _measure_block(
     scored_energy = fisher.new_zeros(())
     for batch, stored in gradients.items():
         calls: Calls = []
-        hidden, gradient = inputs[batch].clone().requires_grad_(), stored.to(device).float()
+        hidden, gradient = inputs[batch].clone().requires_grad_(), upload(stored, device).float()
         result = teacher.run_block(layer, weights, hidden, _recording(calls) if curvatures else None)
         at_input, *inner = torch.autograd.grad(result, [hidden, *(call[-1] for call in calls)], gradient)
         if carried:

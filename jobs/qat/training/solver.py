@@ -14,11 +14,13 @@ from torch import Tensor
 
 from jobs.qat.batches import Batch, States
 from jobs.qat.gguf import codecs
+from jobs.qat.gguf.container import Packed
 from jobs.qat.gguf.layout import Slot
 from jobs.qat.models import Student
 from jobs.qat.network import Linear, Network, ReachedError, Weights
 from jobs.qat.training.descent import descend
 from jobs.qat.training.rounding import (
+    Matrix,
     add_outer_products,
     damped,
     damped_fisher,
@@ -28,6 +30,7 @@ from jobs.qat.training.rounding import (
 )
 from jobs.qat.training.sensitivity import Sensitivity
 from jobs.qat.training.setup import Training
+from shared.model.devices import tf32, upload
 from shared.training.distributed import all_reduce_sum, broadcast, get_rank, world_size
 
 _RIDGE = 0.05  # pulls the solution towards known weights where the tokens say little; more so when they are few
@@ -124,7 +127,7 @@ def _moments(
                 add_outer_products(hessian[expert], x)
                 tokens[expert] += len(x)
             continue
-        [(_, x)], importance = inputs, batch.mask.to(matrix.device)
+        [(_, x)], importance = inputs, upload(batch.mask, matrix.device)
         tokens += importance.sum()
         if rows == stream.shape[-1] and len(stage.parameters) == 1:
             # Errors count relative to the stream, which at an attention sink is a thousand times as large.
@@ -136,7 +139,8 @@ def _moments(
             [(_, wanted_x)], wanted_stream = _run(teacher.network, layer, weights[1], teacher[batch], stage)
             difference = (wanted_stream - stream) / stage.gain if stage.gain else wanted_x - x
         add_outer_products(hessian, x, importance.view(-1, 1))
-        missing.addmm_((difference.flatten(0, -2) * importance.view(-1, 1)).T, x)
+        with tf32(x.device):
+            missing.addmm_((difference.flatten(0, -2) * importance.view(-1, 1)).T, x)
     all_reduce_sum(symmetric(hessian), tokens, *([] if experts else [missing]))
     return _Moments(hessian, missing, tokens)
 
@@ -164,20 +168,36 @@ def solve_block(
             continue
         states = student_states, teacher_states, targets, (student.block(layer), teacher_weights)
         moments, validation = (_moments(stage, *states, each) for each in (training.block_batches, training.validation))
-        for slot in own[get_rank() :: world_size()]:
-            original, present = teacher.rows(teacher.slots[slot.name]), student.rows(slot)
-            weight, fisher = present if keep_codes else original, None
-            if not slot.experts:
-                fisher = damped_fisher(sensitivity.matrices[slot.name].to(weight.device))
-                weight = weight + _correction(slot, stage, weight, original, present, fisher, moments, validation)
-            hessian = damped_hessian(moments.hessian, moments.tokens)
-            latents[slot.name] = _round(student, slot, weight, hessian, fisher, keep_codes)
+        local = own[get_rank() :: world_size()]
+        matrices = [_solved(training, slot, stage, sensitivity, moments, validation, keep_codes) for slot in local]
+        rounded = [matrix.start for matrix in matrices] if keep_codes else round_with_feedback(matrices)
+        for slot, packed in zip(local, rounded, strict=True):
+            latents[slot.name] = _store(student, slot, matrices.pop(0), packed)
         # One rank rounds each matrix: a difference in the last bit would give the others other codes.
         for number, slot in enumerate(own):
             data = student.packed(slot.name).data.clone()
             broadcast(number % world_size(), latents[slot.name], data)
             student.update({slot.name: data})
     return latents
+
+
+def _solved(
+    training: Training,
+    slot: Slot,
+    stage: Stage,
+    sensitivity: Sensitivity,
+    moments: _Moments,
+    validation: _Moments,
+    keep_codes: bool,
+) -> Matrix:
+    """The weight to round, with what its errors cost, in the file's basis."""
+    original, present = training.teacher.rows(training.teacher.slots[slot.name]), training.student.rows(slot)
+    weight, fisher = present if keep_codes else original, None
+    if not slot.experts:
+        fisher = damped_fisher(sensitivity.matrices[slot.name].to(weight.device))
+        weight = weight + _correction(slot, stage, weight, original, present, fisher, moments, validation)
+    hessian = _in_file_basis(slot, damped_hessian(moments.hessian, moments.tokens))
+    return Matrix(slot.to_file(weight), hessian, fisher, training.student.packed(slot.name))
 
 
 def _correction(
@@ -205,17 +225,12 @@ def _correction(
     return share.nan_to_num(0).clamp(0, 1) * change
 
 
-def _round(
-    student: Student, slot: Slot, weight: Tensor, input_hessian: Tensor, output_fisher: Tensor | None, keep_codes: bool
-) -> Tensor:
-    """Update the student, and return the latents."""
-    packed, weight, input_hessian = student.packed(slot.name), slot.to_file(weight), _in_file_basis(slot, input_hessian)
-    if not keep_codes:
-        packed = round_with_feedback(weight, input_hessian, output_fisher, packed)
+def _store(student: Student, slot: Slot, matrix: Matrix, packed: Packed) -> Tensor:
+    """Finish a ternary matrix by single flips, update the student, and return the latents."""
     rounded = codecs.unpack(packed)
     latents = rounded.codes.float()
-    if packed.type.ternary and output_fisher is not None:
-        latents = descend(rounded, weight, input_hessian, output_fisher)
+    if packed.type.ternary and matrix.output_fisher is not None:
+        latents = descend(rounded, matrix.weight, matrix.input_hessian, matrix.output_fisher)
         packed = codecs.with_codes(packed, latents.round())
     student.update({slot.name: packed.data})
     return latents.contiguous()
@@ -234,6 +249,6 @@ def solve_table(student: Student, teacher: Network, slot: Slot, statistics: dict
     parts = []
     for rows in codecs.row_chunks(slot.shape, _TABLE_WEIGHTS_AT_ONCE[packed.data.device.type]):
         weight = slot.to_file(teacher.rows(origin, rows))
-        parts.append(round_with_feedback(weight, input_hessian, None, packed.rows(rows)).data)
+        parts.append(round_with_feedback([Matrix(weight, input_hessian, None, packed.rows(rows))])[0].data)
     broadcast(0, data := torch.cat(parts))
     return data

@@ -15,6 +15,7 @@ from jobs.qat.gguf.container import Packed
 from jobs.qat.gguf.grids import GRIDS, Grid
 from jobs.qat.gguf.layout import Slot
 from jobs.qat.models import Student
+from shared.model.devices import upload
 from shared.training.distributed import all_reduce_sum
 
 _LATENT_MARGIN = 0.5  # keeps a latent within one code's width of a threshold, so that it can always come back
@@ -50,7 +51,7 @@ class Trainable:
         self.latents = {name: latent.float().requires_grad_() for name, latent in (latents or {}).items()}
 
     def _packed_start(self, name: str) -> Packed:
-        return replace(self._start[name], data=self._start[name].data.to(self._student.compute.device))
+        return replace(self._start[name], data=upload(self._start[name].data, self._student.compute.device))
 
     def _weight(self, name: str) -> Tensor:
         packed, factors = self._packed_start(name), self.factors[name].exp()

@@ -54,6 +54,22 @@ def test_any_mix_of_chunks_and_steps_gives_the_masked_logits(model, sinks, windo
         decoder.step(ids[:, :1])
 
 
+@pytest.mark.parametrize(
+    ("start", "tokens", "sinks", "window"), [(0, 300, 4, 20), (700, 390, 130, 128), (3, 129, 0, 257)]
+)
+def test_flex_reads_every_visible_key_and_few_blocks(start, tokens, sinks, window):
+    query, (first, recent) = (
+        torch.randn(1, 2, 2, tokens, 8),
+        (torch.randn(2, 1, 2, n, 8) for n in (sinks, window + tokens)),
+    )
+    inputs = query, list(recent), list(first), start, 0.3
+    torch.testing.assert_close(attention.windowed_by_flex(*inputs), attention.windowed_attention(*inputs))
+    mask = attention.sparse_mask(start, tokens, sinks, window, query.device)
+    queries, keys = mask.mask_mod(0, 0, torch.arange(tokens)[:, None], torch.arange(mask.shape[-1])).nonzero().T
+    assert mask.to_dense()[0, 0, queries // 128, keys // 128].all()
+    assert attention.sparse_mask(0, 32768, sinks, window, query.device).kv_num_blocks.max() <= 5
+
+
 def test_the_memory_is_really_freed(model):
     assert SplitDecoder(model, Plan(MIXED, 4, 16), 5, 1000).kv_bytes() == 2 * 5 * 64 * 4 * (3 * 1000 + 3 * 20)
 

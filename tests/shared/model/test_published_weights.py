@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from shared.model.loading import load_model
@@ -90,3 +91,16 @@ def test_sft_keeps_a_head_that_the_config_calls_tied(folder, sft, rank):
     before, after = (load_file(each / "model.safetensors")["lm_head.weight"] for each in (folder, saved))
     torch.testing.assert_close(after, before, atol=0.005, rtol=0)
     assert json.loads((saved / "config.json").read_text())["tie_word_embeddings"] is False
+
+
+def test_no_load_asks_the_hub_for_kernels(sft, monkeypatch):
+    """In transformers 5.27, that is the default on a GPU."""
+    asked, load = [], transformers.PreTrainedModel.from_pretrained.__func__
+
+    def watched(kind, *arguments, **options):
+        asked.append(options.get("use_kernels"))
+        return load(kind, *arguments, **options)
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(watched))
+    sft(max_steps=1)
+    assert set(asked) == {False}

@@ -36,7 +36,7 @@ def test_the_rate_warms_up_and_falls_along_a_cosine():
 def test_a_run_resumed_inside_the_second_epoch_matches_an_unbroken_one(sft, monkeypatch, settings):
     settings = settings | {"max_steps": None, "epochs": 2, "batch_size": 16}
     unbroken = sft("unbroken", **settings)
-    monkeypatch.setattr("shared.run.checkpoints._PIECE_BYTES", 100_000)
+    monkeypatch.setattr("shared.run.sharded._FILE_BYTES", 100_000)
     steps = signal_at(monkeypatch, Trainer, "step", 7, signal.SIGTERM)
     assert not (sft(expect=143, **settings) / "model").exists()
     folder = sft(**settings)
@@ -48,7 +48,7 @@ def test_a_run_resumed_inside_the_second_epoch_matches_an_unbroken_one(sft, monk
 def test_a_damaged_checkpoint_starts_the_training_again(sft, monkeypatch, capsys):
     unbroken = sft("unbroken")
     signal_at(monkeypatch, Trainer, "step", 2, signal.SIGINT)
-    [state] = sft(expect=130).glob("checkpoint/state-*")
+    [state] = sft(expect=130).glob("checkpoint/state-*/*.safetensors")
     state.write_bytes(state.read_bytes()[:-1])
     assert report_of(sft())["outputs"] == report_of(unbroken)["outputs"]
     assert "starts again" in capsys.readouterr().out
@@ -65,6 +65,26 @@ def test_a_damaged_checkpoint_starts_the_training_again(sft, monkeypatch, capsys
 def test_two_ranks_take_the_same_steps_as_one(sft, tiny_model, name, sharding, settings):
     settings = settings | {"model": tiny_model(name), "eval_every": 2}
     assert_same_training(sft("two", gpus=2, sharding=sharding, **settings), sft("one", **settings))
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        pytest.param({"gpus": 2, "sharding": "fsdp"}, {"gpus": 1, "sharding": "ddp"}, marks=pytest.mark.integration),
+        pytest.param({"gpus": 2}, {"gpus": 3, "sharding": "fsdp"}, marks=pytest.mark.release),
+    ],
+)
+def test_a_run_resumes_on_another_number_of_gpus(sft, sft_settings, tmp_path, first, then):
+    settings = {"max_steps": 24, "lora_rank": 1, "eval_every": 5, "save_every": 2}  # some ranks have no row of A
+    process = start_strop("sft", **sft_settings | settings | first, out=tmp_path / "run")
+    wait_for(lambda: saved_step(tmp_path / "run"))
+    process.terminate()
+    output = process.communicate(timeout=60)[0]
+    assert process.returncode == 143 and saved_step(tmp_path / "run") < 24, output
+    (tmp_path / "run/metrics.jsonl").write_text("")  # so that a step which is taken again shows
+    stopped_at, resumed, unbroken = saved_step(tmp_path / "run"), sft(**settings | then), sft("one", **settings)
+    wanted = torch.tensor(logged(unbroken)[stopped_at:])
+    torch.testing.assert_close(torch.tensor(logged(resumed)), wanted, rtol=1e-3, atol=0)
 
 
 @pytest.mark.release

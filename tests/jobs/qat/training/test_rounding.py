@@ -5,7 +5,11 @@ from jobs.qat.gguf import codecs
 from jobs.qat.gguf.types import BY_NAME, Q2_0
 from jobs.qat.training.best import BestState
 from jobs.qat.training.descent import descend
-from jobs.qat.training.rounding import damped, round_with_feedback
+from jobs.qat.training.rounding import Matrix, damped, damped_hessian, round_with_feedback, symmetric
+
+
+def round_one(*matrix):
+    return round_with_feedback([Matrix(*matrix)])[0]
 
 
 def positive_definite(size):
@@ -28,7 +32,7 @@ def problem(rows=100, width=192):
 def test_each_side_of_the_feedback_lowers_the_error_that_matters(name):
     weight, input_hessian, output_fisher, cost = problem()
     start = codecs.encode(weight, BY_NAME[name])
-    along_rows, both = (round_with_feedback(weight, input_hessian, each, start) for each in (None, output_fisher))
+    along_rows, both = (round_one(weight, input_hessian, each, start) for each in (None, output_fisher))
     assert cost(codecs.decode(both)) < 0.9 * cost(codecs.decode(along_rows)) < 0.9 * 0.7 * cost(codecs.decode(start))
     assert torch.equal(codecs.unpack(both).scales, codecs.unpack(start).scales) == (name != "q2_0")
 
@@ -49,8 +53,31 @@ def test_tiles_round_as_one_weight_at_a_time_does():
             wanted[row, column] = (work[i, j] / steps[row, column]).round().clamp(-8, 7)
             error = work[i, j] - wanted[row, column] * steps[row, column]
             work -= error * torch.outer(down[i] / down[i, i], along[j] / along[j, j])
-    rounded = round_with_feedback(weight, input_hessian, output_fisher, start)
+    rounded = round_one(weight, input_hessian, output_fisher, start)
     assert (codecs.unpack(rounded).codes.flatten(1) == wanted).float().mean() > 0.99
+
+
+def test_matrices_side_by_side_are_rounded_as_each_is_alone():
+    shapes = {(100, 192): "q4_0", (32, 192): "q4_0", (64, 128): "q2_0", (160, 64): "q2_0"}
+    matrices = [
+        Matrix(*each, codecs.encode(each[0], BY_NAME[shapes[at]])) for at in shapes for each in [problem(*at)[:3]]
+    ]
+    for matrix, together in zip(matrices, round_with_feedback(matrices), strict=True):
+        assert (together.data == round_one(*matrix).data).float().mean() > 0.99
+
+
+def test_sums_in_tf32_round_as_well_as_exact_ones():
+    torch.manual_seed(0)
+    x = torch.randn(4096, 192) @ positive_definite(192)
+    x[:, 7] += 300 * x.std()  # as in a residual stream
+    weight, weighted = torch.randn(64, 192), x * torch.rand(4096, 1)
+    exact, start = x.T @ weighted, codecs.encode(weight, BY_NAME["q4_0"])
+    cut = [(each.view(torch.int32) & -(2**13)).view(torch.float32) for each in (x, weighted)]
+    costs = []
+    for hessian in exact, symmetric(cut[0].T @ cut[1]):
+        error = codecs.decode(round_one(weight, damped_hessian(hessian), None, start)) - weight
+        costs.append((error @ exact * error).sum().item())
+    assert costs[1] == pytest.approx(costs[0], rel=0.03)
 
 
 def test_each_expert_is_rounded_for_its_own_inputs():
@@ -58,7 +85,7 @@ def test_each_expert_is_rounded_for_its_own_inputs():
     start = codecs.encode(weight, BY_NAME["q4_0"])
 
     def costs(given):
-        errors = (codecs.decode(round_with_feedback(weight, given, None, start)) - weight).view(2, 32, 64)
+        errors = (codecs.decode(round_one(weight, given, None, start)) - weight).view(2, 32, 64)
         return (errors @ hessians * errors).sum((1, 2))
 
     assert (costs(hessians) < 0.5 * costs(hessians.flip(0))).all()
