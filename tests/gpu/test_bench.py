@@ -1,9 +1,6 @@
 import pytest
-import torch
 
 from tests.helpers import lines_of, report_of
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("graphs", [True, False])

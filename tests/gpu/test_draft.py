@@ -3,8 +3,6 @@ import torch
 
 from tests.helpers import lines_of, statuses
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def losses(folder):
     return [entry["loss"] for entry in lines_of(folder / "metrics.jsonl") if entry["stage"] == "train"]
@@ -25,3 +23,8 @@ def test_bf16_passes_every_check(draft):
 def test_two_gpus_train_as_one(draft, sharding):
     two = draft("two", device="cuda", gpus=2, sharding=sharding)
     assert losses(two) == pytest.approx(losses(draft("one", device="cuda")), rel=0.01)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_target_is_spread_over_two_gpus(draft):
+    assert set(statuses(draft(device="cuda", tp=2, max_steps=2)).values()) == {"passed"}

@@ -5,8 +5,6 @@ from jobs.live.smoke import second_process
 from shared.engines.install import find_python
 from tests.helpers import QUICK_LIVE, statuses, strop
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def test_weights_are_shared_by_ipc_without_a_copy_and_again_for_the_next_trainer(tiny_model, tmp_path):
     allocated = torch.cuda.memory_allocated()

@@ -4,9 +4,7 @@ import torch
 from jobs.qat import generation
 from shared.model.devices import choose_compute
 from shared.model.generation import stock_generate
-from tests.helpers import GGUF_MODELS, MODELS, open_teacher, report_of, statuses, strop
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+from tests.helpers import GGUF_MODELS, MODELS, open_teacher, report_of, statuses, strop, write_rows
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -27,7 +25,8 @@ def test_a_file_of_a_given_size_beats_stock(qat, tiny_model, name):
 
 
 def test_refining(qat, finished_qat):
-    assert statuses(qat(student=finished_qat / "model.gguf", device="cuda", dtype="auto"))["untouched"] == "passed"
+    folder = qat(student=finished_qat / "model.gguf", layers=1, validation_rows=12, device="cuda", dtype="auto")
+    assert statuses(folder)["untouched"] == "passed"
 
 
 def test_blocks_that_do_not_fit_are_streamed_while_generating(tiny_model, tmp_path, monkeypatch):
@@ -45,7 +44,8 @@ def test_smoke(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_gpus_do_as_well_as_one(qat):
-    settings = {"device": "cuda", "data": None, "max_new_tokens": 8, "ternary_embeddings": True}
+def test_two_gpus_do_as_well_as_one(qat, tmp_path):
+    data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Say {n} " * (1 + n % 3)} for n in range(60)])
+    settings = {"device": "cuda", "data": data, "max_new_tokens": 8, "ternary_embeddings": True}
     one, two = (report_of(qat(str(gpus), gpus=gpus, **settings))["metrics"]["kl_after"] for gpus in (1, 2))
     assert two == pytest.approx(one, rel=0.25)

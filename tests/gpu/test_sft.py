@@ -4,8 +4,6 @@ import torch
 from shared.model.tiny import save_tiny_model
 from tests.helpers import report_of
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def losses(folder):
     return [report_of(folder)["metrics"][f"eval_loss_{when}"] for when in ("before", "after")]
