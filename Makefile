@@ -22,7 +22,7 @@ endif
 
 STEPS := pipeline-sft pipeline-qat pipeline-draft pipeline-bench
 .PHONY: help $(JOBS) pipeline $(STEPS) install llama-cpp lint format test test-quick test-integration test-release
-.PHONY: install-tests test-gpu images
+.PHONY: install-tests test-gpu benchmark-gpu gpu-wheels images
 .DELETE_ON_ERROR:
 
 help: ## Show this list
@@ -75,8 +75,20 @@ test-integration: $(VENV)/.dev $(VENV)/.llama-cpp ## Each job against its real c
 test-release: $(VENV)/.dev $(VENV)/.llama-cpp ## Long trainings, every fault, several ranks, images, installs and peers
 	$(PYTEST) --tier release -n 2 --dist loadfile --durations 5
 
-test-gpu: $(VENV)/.dev ## The tests that need a GPU
-	$(BIN)/pytest tests/gpu
+# Where the folder gpu-wheels is, these run in PYTHON itself, which needs torch and transformers, and no network.
+GPU_WHEELS ?= $(wildcard gpu-wheels)
+GPU_PYTHON ?= 3.12
+GPU_NEEDS := $(if $(GPU_WHEELS),,$(VENV)/.dev)
+GPU_RUN := $(if $(GPU_WHEELS),$(PYTHON) -m tools.offline run $(GPU_WHEELS),$(BIN)/python -m)
+
+test-gpu: $(GPU_NEEDS) ## The tests that need a GPU; PARTS="sft qat" chooses some
+	$(GPU_RUN) pytest $(if $(PARTS),$(PARTS:%=tests/gpu/test_%.py),tests/gpu)
+
+benchmark-gpu: $(GPU_NEEDS) ## Speed and memory on a GPU, as one JSON file; PARTS="sft trainer" chooses some
+	$(GPU_RUN) benchmarks.gpu $(PARTS)
+
+gpu-wheels: $(VENV)/.jobs $(VENV)/.llama-cpp-wheel ## Fetch what those two need on a machine without network
+	$(BIN)/python -m tools.offline collect $@ $(GPU_PYTHON)
 
 include benchmarks/benchmarks.mk
 
