@@ -29,7 +29,7 @@ def test_the_export_reads_scaled_embeddings_as_training_read_plain_ones(draft_se
     source, settings = open_model(str(draft_settings["model"])), DraftSettings(taps=[0], block_size=4)
     trained = Drafter(new_config(settings, source))
     monkeypatch.setattr(training, "best_weights", lambda *_: trained.state_dict().items())
-    training.export_drafter(tmp_path, None, 1, torch.ones(128), new_config(settings, source, 8), source.config)
+    training.export_drafter(tmp_path, None, torch.ones(128), new_config(settings, source, 8), source.config)
     served = Drafter(new_config(settings, source))  # as SGLang, which gets the scale from the target's embedding
     served.load_state_dict(load_file(tmp_path / "drafter/model.safetensors"))
 

@@ -182,7 +182,11 @@ def test_a_faulty_export_fails_its_check(sft, narrow_model, monkeypatch, check, 
 
 def test_a_run_that_diverges_late_keeps_its_best_state(sft, monkeypatch):
     step = Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda self, rows, lr: step(self, rows, lr) * (math.nan if lr < 4e-4 else 1))
+
+    def diverging_step(self, rows, lr, next_rows):
+        return step(self, rows, lr, next_rows) * (math.nan if lr < 4e-4 else 1)
+
+    monkeypatch.setattr(Trainer, "step", diverging_step)
     folder = sft(expect=3, eval_every=1)
     assert statuses(folder)["finite"] == "failed" and statuses(folder)["reload"] == "passed"
     assert (folder / "checkpoint/candidate-model/model.safetensors").exists()
