@@ -20,8 +20,7 @@ $(foreach name,$(GIVEN),$(eval unexport $(name))$(eval export MAKE_GIVEN_$(name)
 MAKEOVERRIDES :=
 endif
 
-STEPS := pipeline-sft pipeline-qat pipeline-draft pipeline-bench
-.PHONY: help $(JOBS) pipeline $(STEPS) install llama-cpp lint format test test-quick test-integration test-release
+.PHONY: help $(JOBS) pipeline install llama-cpp lm-eval lint format test test-quick test-integration test-release
 .PHONY: install-tests test-gpu benchmark-gpu gpu-wheels images
 .DELETE_ON_ERROR:
 
@@ -35,15 +34,8 @@ help: ## Show this list
 $(JOBS): $(JOB_NEEDS)
 	@exec $(BIN)/python -m tools.launch $@
 
-pipeline: $(STEPS) ## Run sft, then qat, draft and bench on its model, and sum them up on one page
-	@$(BIN)/python -m tools.pipeline page
-
-# One after another even under -j, because they share the GPU. A job that has finished returns at once.
-pipeline-qat: pipeline-sft
-pipeline-draft: pipeline-qat
-pipeline-bench: pipeline-draft
-$(STEPS): $(VENV)/.jobs
-	@exec $(BIN)/python -m tools.pipeline $(@:pipeline-%=%)
+pipeline: $(VENV)/.jobs ## Run the steps of CONFIG=FILE, or else sft, qat, draft and bench, and sum them up on one page
+	@exec $(BIN)/python -m tools.pipeline $@
 
 install: $(VENV)/.jobs ## Build the virtual environment and fetch llama.cpp's converter; the jobs do so on first use
 	$(BIN)/python -m shared.engines.converter
@@ -51,6 +43,8 @@ install: $(VENV)/.jobs ## Build the virtual environment and fetch llama.cpp's co
 install-tests: $(VENV)/.dev $(VENV)/.llama-cpp-wheel
 
 llama-cpp: $(VENV)/.llama-cpp ## Add llama.cpp to the virtual environment; without it, qat compiles its own
+
+lm-eval: $(VENV)/.lm-eval ## Add lm-evaluation-harness, for eval's TASKS=
 
 lint: $(VENV)/.dev ## Check style, types and imports
 	$(BIN)/ruff check .
@@ -72,7 +66,7 @@ test-quick: $(VENV)/.dev
 test-integration: $(VENV)/.dev $(VENV)/.llama-cpp ## Each job against its real consumer, and Compose and Kubernetes
 	$(PYTEST) --tier integration -n 2 --dist loadfile --no-loadscope-reorder --durations 5
 
-test-release: $(VENV)/.dev $(VENV)/.llama-cpp ## Long trainings, every fault, several ranks, images, installs and peers
+test-release: $(addprefix $(VENV)/.,dev llama-cpp lm-eval trackers) ## Long trainings, all faults, ranks, images, peers
 	$(PYTEST) --tier release -n 2 --dist loadfile --durations 5
 
 # Where the folder gpu-wheels is, these run in PYTHON itself, which needs torch and transformers, and no network.
@@ -113,6 +107,15 @@ $(VENV)/.jobs: pyproject.toml constraints.txt | $(VENV)/.launcher
 $(VENV)/.dev: $(VENV)/.jobs
 	$(INSTALL) --editable '.[dev]'
 	$(BIN)/python -m shared.engines.converter
+	@touch $@
+
+$(VENV)/.lm-eval: $(VENV)/.jobs
+	$(INSTALL) --editable '.[lm-eval]'
+	@touch $@
+
+# The release tests use these, and no job needs them.
+$(VENV)/.trackers: $(VENV)/.jobs
+	$(INSTALL) tensorboard wandb mlflow
 	@touch $@
 
 # The wheel is kept outside the checkout. Building it needs no torch, so `make -j` does that beside the other installs.

@@ -12,3 +12,5 @@ services:
   draft: *cpu
   live: *cpu
   bench: *cpu
+  eval: *cpu
+  pipeline: *cpu

@@ -14,3 +14,5 @@ services:
   draft: *rocm
   live: *rocm
   bench: *rocm
+  eval: *rocm
+  pipeline: *rocm

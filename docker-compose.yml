@@ -46,6 +46,12 @@ services:
   bench:
     <<: *job
     entrypoint: [strop-entrypoint, bench]
+  eval:
+    <<: *job
+    entrypoint: [strop-entrypoint, eval]
+  pipeline:
+    <<: *job
+    entrypoint: [strop-entrypoint, pipeline]
 
 volumes:
   cache:

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.peak import measure
-from jobs.__main__ import job_names
+from jobs import job_names
 from shared.data.sources import SAMPLES
 
 SIZES = (300, 3_000, 30_000)

@@ -5,22 +5,26 @@ import importlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from shared.config.parsing import parse_settings
 from shared.config.settings import JobSettings
 from shared.config.threads import configure_threads
-from shared.logs import configure_logging, exit_code_of
+from shared.logs import configure_logging, exit_code_of, level_of
 from shared.training.settings import DistributedSettings, flags_from_torchrun
 
 
 def main(kind: type[JobSettings], argv: Sequence[str] | None = None) -> int:
     """Run the job whose package defines the settings class `kind`, and return its exit code."""
+    return run_command(partial(_start, kind, sys.argv[1:] if argv is None else argv))
+
+
+def run_command(command: Callable[[], int]) -> int:
     configure_threads()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    return exit_code_of(partial(_start, kind, sys.argv[1:] if argv is None else argv))
+    return exit_code_of(command)
 
 
 def _start(kind: type[JobSettings], argv: Sequence[str]) -> int:
@@ -32,7 +36,7 @@ def _start(kind: type[JobSettings], argv: Sequence[str]) -> int:
             return 0
         configure_logging(logging.ERROR)
     else:
-        configure_logging(logging.DEBUG if settings.verbose else logging.WARNING if settings.quiet else logging.INFO)
+        configure_logging(level_of(settings.verbose, settings.quiet))
 
     run = partial(_import_and_run, package, settings)
     if not isinstance(settings, DistributedSettings) or settings.ranks == 1 or settings.dry_run:

@@ -70,7 +70,7 @@ def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 @contextmanager
-def _handle_signals(handler: Callable[[int], None]) -> Iterator[None]:
+def handle_signals(handler: Callable[[int], None]) -> Iterator[None]:
     numbers = signal.SIGINT, signal.SIGTERM
     previous = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
     try:
@@ -86,14 +86,14 @@ def raise_on_signals() -> AbstractContextManager[None]:
     def interrupt(number: int) -> None:
         raise Interrupted(number)
 
-    return _handle_signals(interrupt)
+    return handle_signals(interrupt)
 
 
 @contextmanager
 def defer_signals() -> Iterator[list[int]]:
     """Collect signals in the yielded list, so that a loop can save first. Raises Interrupted after the block."""
     received: list[int] = []
-    with _handle_signals(received.append):
+    with handle_signals(received.append):
         yield received
     if received:
         raise Interrupted(received[0])

@@ -18,6 +18,7 @@ from typing import Any, TextIO
 
 from shared.errors import InputError
 
+CARD, CARD_TAG = "README.md", "strop"
 _MAX_WHOLE_CHARACTERS = 2**26
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with the second
 
@@ -45,10 +46,15 @@ def _open_bytes(path: Path) -> Iterator[Any]:
             raise InputError(f"{path} is a damaged {kind} file: {error}. Download or copy it again.") from error
 
 
+def decoded(binary: Any) -> TextIO:
+    """A buffered stream as text, in the Unicode encoding that its first bytes tell."""
+    return io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4]))
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Open UTF-8, UTF-16 or UTF-32 text with any line ending. Anything else is an error that names the line."""
-    with _open_bytes(path) as binary, io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4])) as text:
+    with _open_bytes(path) as binary, decoded(binary) as text:
         try:
             yield text
         except UnicodeDecodeError:
@@ -163,10 +169,15 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _is_own_card(file: Path) -> bool:
+    return file.name == CARD and f"- {CARD_TAG}".encode() in file.read_bytes().splitlines()
+
+
 def sha256(path: Path) -> str:
-    """The digest of a file, or of the names and contents of a folder's files."""
+    """The digest of a file, or of the names and contents of a folder's files. A model card is there to be edited."""
     if path.is_dir():
-        listing = "".join(f"{sha256(file)}  {file.name}\n" for file in sorted(path.iterdir()) if file.is_file())
+        files = (file for file in sorted(path.iterdir()) if file.is_file() and not _is_own_card(file))
+        listing = "".join(f"{sha256(file)}  {file.name}\n" for file in files)
         return hashlib.sha256(listing.encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -14,9 +14,10 @@ from typing import Any, Generic
 
 import torch
 
+from shared.config.settings import JobSettings, SplitSettings
 from shared.data.rows import RowCounts
 from shared.data.sources import Source, data_digests, find_input, find_source_or_sample
-from shared.data.split import Split, index_rows
+from shared.data.split import Split, index_rows, split_digests
 from shared.data.store import RowStore
 from shared.errors import InputError
 from shared.files import temporary_folder
@@ -36,10 +37,9 @@ _FOLDER_SECONDS = 90  # a network file system may remember for a minute that a f
 
 
 @dataclass
-class Job(Generic[Settings]):
+class JobBase(Generic[Settings]):
     spec: RunSpec[Settings]
     compute: Compute
-    source: ModelSource  # --model: its config, tokenizer and folder, with no weights loaded
     scratch: Path  # a temporary folder
     stack: ExitStack  # what is entered here lasts until the job ends
     row_counts: dict[str, RowCounts] = field(default_factory=dict)  # by flag, for the report
@@ -91,6 +91,25 @@ class Job(Generic[Settings]):
         return self._run.finish(report, outputs or {}, sound)
 
 
+@dataclass
+class Job(JobBase[Settings]):
+    source: ModelSource = field(kw_only=True)  # --model: its config, tokenizer and folder, with no weights loaded
+
+
+def _data_inputs(given: JobSettings) -> Inputs:
+    inputs: Inputs = {"data": data_digests, "eval_data": partial(data_digests, held_out=True)}
+    return {**inputs, "split_from": split_digests} if isinstance(given, SplitSettings) else inputs
+
+
+@contextmanager
+def start_job_without_model(name: str, given: Settings, inputs: Inputs) -> Iterator[JobBase[Settings]]:
+    """As `start_job`, in one process, for a job that opens its models itself."""
+    with ExitStack() as stack:
+        spec = _find_run_on_main_rank(name, given, {**_data_inputs(given), **inputs})
+        compute = choose_compute(given.device, spec.settings.dtype, spec.settings.compile)
+        yield JobBase(spec, compute, stack.enter_context(temporary_folder()), stack)
+
+
 @contextmanager
 def start_job(
     name: str, given: Settings, inputs: Inputs, device: str | None = None, **model_options: Any
@@ -106,7 +125,7 @@ def start_job(
         device = device or given.device
         if isinstance(given, DistributedSettings) and given.ranks > 1 and not given.dry_run:
             device = join_ranks(device)
-        common: Inputs = {"data": data_digests, "eval_data": partial(data_digests, held_out=True)}
+        common = _data_inputs(given)
         if not given.dry_run:
             common = {"model": (lambda _: {"smoke": "random"}) if given.smoke else model_digests, **common}
         spec = _find_run_on_main_rank(name, given, {**common, **inputs})
@@ -119,7 +138,7 @@ def start_job(
         if source.revision and not smoke_model:
             spec.commits["model"] = source.revision  # the hub may move on before the run is recorded
         check_linear_attention(source.config)
-        yield Job(spec, compute, source, stack.enter_context(temporary_folder()), stack)
+        yield Job(spec, compute, stack.enter_context(temporary_folder()), stack, source=source)
 
 
 def _find_run_on_main_rank(name: str, given: Settings, inputs: Inputs) -> RunSpec[Settings]:

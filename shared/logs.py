@@ -24,8 +24,10 @@ Item = TypeVar("Item")
 class _Handler(RichHandler):
     """Prints plain, unwrapped lines, so that paths and commands can be copied. `extra={"style": ...}` colours one."""
 
+    to_stderr = False
+
     def emit(self, record: logging.LogRecord) -> None:
-        self.console = _stderr if record.levelno >= logging.ERROR else _stdout
+        self.console = _stderr if record.levelno >= logging.ERROR or self.to_stderr else _stdout
         super().emit(record)
 
     def render(self, *, record: logging.LogRecord, **_: Any) -> Text:
@@ -36,15 +38,25 @@ class _Handler(RichHandler):
             message, style = f"warning: {message}", "yellow"
         if self.console is _stdout and not _stdout.is_terminal:
             message = time.strftime("%H:%M:%S ") + message
-        # Messages quote users' text, which must not steer the terminal.
-        printable = message.translate(_CONTROL_CHARACTERS).encode(self.console.encoding, "backslashreplace")
-        text = Text(printable.decode(self.console.encoding), style)
+        text = Text(printable(message, self.console.encoding), style)
         text.highlight_regex("(?s)⟦.*?⟧", "green")
         return text
 
 
-def configure_logging(level: int = logging.INFO) -> None:
-    logger.handlers, logger.propagate = [_Handler()], False
+def printable(text: str, encoding: str | None = None) -> str:
+    """Users' and models' text must not steer the terminal."""
+    encoding = encoding or _stdout.encoding
+    return text.translate(_CONTROL_CHARACTERS).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def level_of(verbose: bool, quiet: bool) -> int:
+    return logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO
+
+
+def configure_logging(level: int = logging.INFO, to_stderr: bool = False) -> None:
+    handler = _Handler()
+    handler.to_stderr = to_stderr
+    logger.handlers, logger.propagate = [handler], False
     logger.setLevel(level)
 
 

@@ -38,6 +38,7 @@ def checks_of(job):
     """Its own, and those of the shared functions that it calls."""
     files = list((ROOT / "jobs" / job).rglob("*.py"))
     called = frozenset(function.rpartition(".")[2] for path in files for function, _ in _calls(path.read_text()))
+    called |= {"check_accuracy"} if "HeldOutAccuracy" in called else set()
     shared = [checks_in(path, called) for path in (ROOT / "shared").rglob("*.py") if "Check" in path.read_text()]
     return set().union(*map(checks_in, files), *shared)
 

@@ -18,6 +18,7 @@ from tests.helpers import (
     GGUF_MODELS,
     QUICK_BENCH,
     QUICK_DRAFT,
+    QUICK_EVAL,
     QUICK_QAT,
     QUICK_SFT,
     narrow,
@@ -25,6 +26,7 @@ from tests.helpers import (
     token_rows,
     write_rows,
 )
+from tests.tickets import LEARNING, ticket_rows
 
 SLOW_TIERS = ("release", "integration")
 
@@ -141,6 +143,22 @@ def qat(qat_settings, tmp_path):
 @pytest.fixture
 def sft(sft_settings, tmp_path):
     return runner("sft", sft_settings, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tickets(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("data") / "tickets.jsonl", ticket_rows())
+
+
+@pytest.fixture(scope="session")
+def router(sft_settings, tickets, tmp_path_factory):
+    """The folder of an sft run whose model routes the tickets."""
+    return runner("sft", sft_settings | LEARNING, tmp_path_factory.mktemp("router"))(data=tickets)
+
+
+@pytest.fixture
+def evaluate(router, tickets, tmp_path):
+    return runner("eval", QUICK_EVAL | {"model": router, "data": tickets}, tmp_path)
 
 
 @pytest.fixture(scope="session")

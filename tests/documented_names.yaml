@@ -2,17 +2,17 @@
 every job:
   flags: >
     model trust-remote-code data eval-data columns out overwrite device dtype seed dry-run smoke config max-unusable
-    keep-passed compile verbose quiet chat-template-kwargs
+    keep-passed compile verbose quiet chat-template-kwargs system prompt-format report-to
   values: SMOKE=1 DEVICE=cpu+DTYPE=fp32 DTYPE=bf16 RUNNER=local
   files: report.html report.json metrics.jsonl settings.yaml run.json checkpoint
-  report: format job status settings environment inputs outputs metrics checks notes tables
+  report: format job status settings environment inputs outputs metrics checks notes tables verdict figures commands
   metrics: rows rows_dropped rows_cut memory_bytes gpu_memory_bytes disk_bytes gpu_disk_bytes host_bytes
 
 qat:
   flags: >
     layers student convert format rest rotate ternary-embeddings alpha distance-layers sensitivity-tokens block-tokens
     block-epochs steps end-to-end-code-lr validation-rows eval-rows other-data other-rows max-kl max-length batch-tokens
-    gpus nodes node-rank leader wait-minutes size bits built-in-share
+    gpus nodes node-rank leader wait-minutes size bits built-in-share metric min-accuracy max-drop accuracy-rows split-from
   values: >
     SIZE=5GB BITS=3.5 FORMAT=q4_k_m FORMAT=iq4_xs FORMAT=f16 CONFIG=qwen-27b
     LAYERS=7,8 LAYERS=0-3,9 ROTATE=0 ROTATE=1 LLAMA_CPP=0 STUDENT=a.gguf+CONVERT=1+FORMAT=q2_0 FORMAT=pq2_0 FORMAT=tq2_0 CONFIG=smollm2-cpu
@@ -29,6 +29,7 @@ sft:
   flags: >
     template tokenizer max-length eval-share epochs batch-size batch-tokens recompute lr lora-rank eval-every
     save-minutes save-dtype samples sample-tokens min-stop-share sharding gpus nodes node-rank leader wait-minutes
+    metric min-accuracy max-drop accuracy-rows split-from config-to
   values: >
     TEMPLATE=auto TEMPLATE=chat TEMPLATE=alpaca TEMPLATE=tools SHARDING=fsdp+GPUS=8 CONFIG=alpaca-small CONFIG=lora-8b
     CONFIG=fsdp-8b
@@ -52,6 +53,19 @@ draft:
   checks: server finite export acceptance agreement lossless
   lines:
     regenerated.jsonl: id prompt answer finish_reason reply
+
+eval:
+  flags: >
+    against metric min-accuracy max-drop split-from eval-rows max-new-tokens batch-size tasks server served-model
+    api-key-file against-served-model against-key-file
+  values: METRIC=label METRIC=tool_call METRIC=mine.py:right TASKS=gsm8k,ifeval CONFIG=reasoning
+  files: answers.jsonl
+  metrics: >
+    metric rows_scored accuracy accuracy_interval accuracy_against accuracy_difference accuracy_difference_interval
+    rows_gained rows_lost stop_share loss kl recall confusion invented_labels tokens_per_second
+  checks: finite min_accuracy max_drop
+  lines:
+    answers.jsonl: prompt expected answer correct stopped where answer_against correct_against
 
 live:
   flags: >
@@ -81,7 +95,7 @@ bench:
 
 make:
   targets: >
-    help qat sft draft live bench pipeline llama-cpp images test test-integration test-release test-gpu benchmarks
+    help qat sft draft live bench eval pipeline llama-cpp lm-eval images test test-integration test-release test-gpu benchmarks
     benchmark-gpu gpu-wheels
     benchmark-qat benchmark-sft benchmark-draft benchmark-live benchmark-bench benchmark-scaling
   variables: GSM8K ALPACA WIKITEXT REPEATS STROP_CACHE

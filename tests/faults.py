@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from jobs.__main__ import job_names, main
+from jobs import job_names
+from jobs.__main__ import main
 from tests.helpers import flags
 
 _context = multiprocessing.get_context("forkserver")

@@ -101,6 +101,7 @@ QUICK_QAT = {
     "samples": 0,
 }
 QUICK_SFT = {"device": "cpu", "dtype": "fp32", "max_steps": 4, "batch_size": 6, "lr": 1e-3, "samples": 0}
+QUICK_EVAL = {"device": "cpu", "dtype": "fp32", "max_new_tokens": 12}
 QUICK_DRAFT = {
     "device": "cpu",
     "dtype": "fp32",

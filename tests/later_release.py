@@ -4,7 +4,7 @@ import importlib
 
 import pydantic
 
-from jobs.__main__ import settings_class
+from jobs import settings_class
 from shared.data.sources import SAMPLES
 from shared.data.store import RowStore
 
@@ -37,4 +37,4 @@ def become_a_later_release(monkeypatch, folder):
     monkeypatch.setattr("shared.data.sources.SAMPLES", folder)
 
     rising = RowStore.question_digests
-    monkeypatch.setattr(RowStore, "question_digests", lambda store: iter(list(rising(store))[::-1]))
+    monkeypatch.setattr(RowStore, "question_digests", lambda store, **how: iter(list(rising(store, **how))[::-1]))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobs.__main__ import job_names
+from jobs import job_names
 from tests.checks import checks_in, checks_of, planted_for
 
 

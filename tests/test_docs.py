@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from jobs.__main__ import job_names, settings_class
+from jobs import job_names, settings_class
 from shared import cli
 from shared.config.settings import JobSettings, flag
 from shared.model.families import markdown_table

@@ -16,7 +16,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from jobs.__main__ import main, settings_class
+from jobs import settings_class
+from jobs.__main__ import main
 from jobs.bench.api import load
 from jobs.live.plugin.strop_export import SWITCH
 from shared.config.parsing import parse_settings
@@ -29,7 +30,7 @@ from tests.servers import FaultyEngine, serving
 from tools import launch, pipeline
 
 NAMES = yaml.safe_load(Path(__file__).with_name("documented_names.yaml").read_text())
-JOBS = ("qat", "sft", "draft", "live", "bench")
+JOBS = ("qat", "sft", "draft", "live", "bench", "eval")
 
 
 def documented(section, kind):
@@ -43,7 +44,9 @@ def runs_of(job, request, folder):
         with serving(FaultyEngine(request.getfixturevalue("narrow_model")(), folder / "share")) as url:
             live = runner("live", QUICK_LIVE | {"server": url, "share_dir": folder / "share"}, folder)
             return [live("dry", dry_run=True), live()]
-    run = request.getfixturevalue(job)
+    run = request.getfixturevalue("evaluate" if job == "eval" else job)
+    if job == "eval":
+        return [run("dry", dry_run=True), run(against=request.getfixturevalue("router"), eval_rows=4)]
     if job == "qat":
         student = run("first", layers=0, steps=0) / "model.gguf"
         return [run("dry", dry_run=True), run(student=student, layers=1, steps=0, other_rows=1)]
@@ -119,10 +122,9 @@ def test_the_commands_and_modules_keep_their_names(monkeypatch, capsys, tmp_path
     with pytest.raises(SystemExit, match=r"^0$"):
         launch.launch("qat", {"HELP": "1"})
     assert (API_KEY_VARIABLE, SWITCH) == ("STROP_API_KEY", "STROP_SHARE_DIR")
-    monkeypatch.setattr(pipeline, "launch", lambda *_: sys.exit())
-    monkeypatch.setattr(pipeline, "parse_settings", lambda *_: None)
-    with pytest.raises(SystemExit):
-        pipeline.run_step("sft", dict.fromkeys(documented("make", "pipeline"), "1") | {"OUT": str(tmp_path)})
+    assert len(pipeline.flags_for(dict.fromkeys(documented("make", "pipeline"), "1"))) == len(
+        documented("make", "pipeline")
+    )
     assert [name for name in documented("make", "paths") if not (ROOT / name).exists()] == []
     assert main(["--help"]) == 0 and set(JOBS) <= set(capsys.readouterr().out.split())
 

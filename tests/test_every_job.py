@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-from jobs.__main__ import settings_class
+from jobs import settings_class
 from tests.helpers import ROOT, make
 
 JOBS = sorted(path.name for path in (ROOT / "jobs").iterdir() if any(path.glob("*.py")))

@@ -10,13 +10,14 @@ import psutil
 import pytest
 import torch
 
-from jobs.__main__ import job_names
+from jobs import job_names
 from shared.files import sha256
 from shared.model.tiny import save_tiny_model
 from tests.faults import attempt, start
 from tests.helpers import (
     QUICK_BENCH,
     QUICK_DRAFT,
+    QUICK_EVAL,
     QUICK_LIVE,
     QUICK_QAT,
     QUICK_SFT,
@@ -30,11 +31,13 @@ from tests.helpers import (
     write_rows,
 )
 from tests.servers import FaultyEngine, serving
+from tests.tickets import ticket_rows
 
 SETTINGS = {
     "qat": QUICK_QAT | {"validate_every": 1, "block_tokens": 512, "eval_rows": 4},
     "sft": QUICK_SFT | {"save_every": 1},
     "draft": QUICK_DRAFT | {"taps": 0, "save_every": 2, "rows": 4, "cache_states": True},
+    "eval": QUICK_EVAL | {"eval_rows": 16, "batch_size": 2},
     "live": QUICK_LIVE | {"save_minutes": 0},
     "bench": QUICK_BENCH | {"random_plans": 0, "repeats": 1, "heal_steps": 12, "heal_lr": 3e-3, "quality_rows": 1},
 }
@@ -73,7 +76,8 @@ class Case:
 @contextmanager
 def placed(job, inputs, folder):
     """A job's settings, with an engine of its own for live."""
-    settings = SETTINGS[job] | {"model": inputs / "model", "data": inputs / "rows.jsonl", "out": folder / "run"}
+    data = inputs / ("tickets.jsonl" if job == "eval" else "rows.jsonl")
+    settings = SETTINGS[job] | {"model": inputs / "model", "data": data, "out": folder / "run"}
     before = sha256(inputs), sha256(inputs / "model")
     with ExitStack() as stack:
         if job == "live":
@@ -88,6 +92,7 @@ def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     save_tiny_model(folder / "model", hidden_size=128, intermediate_size=128)
     write_rows(folder / "rows.jsonl", token_rows(60))
+    write_rows(folder / "tickets.jsonl", ticket_rows())
     return folder
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 
 from pydantic import ValidationError
 
-from jobs.__main__ import settings_class
+from jobs import settings_class
 from shared.config.parsing import check_not_empty, locate_config, parse_settings
-from shared.config.settings import ENV_PREFIX, flag
+from shared.config.settings import ENV_PREFIX, JobSettings, flag
 from shared.engines.install import has_gpu, install
 from shared.engines.settings import API_KEY_VARIABLE, EngineSettings
 from shared.errors import InputError, did_you_mean
@@ -21,15 +21,18 @@ _GIVEN = "MAKE_GIVEN_"
 _PLACEMENT = {"local": (), "docker": ("GPU", "IMAGE"), "k8s": ("GPU", "IMAGE", "NAMESPACE", "QUEUE")}
 # With the Secret and its key that stand for each on Kubernetes.
 SECRETS = {"HF_TOKEN": "strop-hub --from-file=token", API_KEY_VARIABLE: "strop-engine --from-file=key"}
-# Launchers of ranks and GNU screen set these, and are known by another variable of theirs.
-_SET_TOGETHER_WITH = {"RANK": "WORLD_SIZE", "NODE_RANK": "WORLD_SIZE", "WINDOW": "STY"}
+# Launchers of ranks, GNU screen and Azure Pipelines set these, and are known by another variable of theirs.
+_SET_TOGETHER_WITH = {"RANK": "WORLD_SIZE", "NODE_RANK": "WORLD_SIZE", "WINDOW": "STY", "SYSTEM": "TF_BUILD"}
 
 
-def check_environment(job: str, given: Collection[str]) -> None:
+def check_environment(job: str, kind: type[JobSettings], given: Collection[str]) -> None:
     """Refuse a setting that stands before `make`, as in `DATA=x make sft`. It would be ignored."""
-    kind = settings_class(job)
     for name in map(str.upper, [*kind.model_fields, "config"]):
-        if name in os.environ and name not in (*given, "VERBOSE", "QUIET") and not _is_another_programs(name, job):
+        if (
+            name in os.environ
+            and name not in (*given, "VERBOSE", "QUIET")
+            and not _is_another_programs(name, job, kind)
+        ):
             raise misplaced(name)
 
 
@@ -40,7 +43,7 @@ def misplaced(name: str) -> InputError:
     )
 
 
-def _is_another_programs(name: str, job: str) -> bool:
+def _is_another_programs(name: str, job: str, kind: type[JobSettings]) -> bool:
     """Whether a variable is not meant for the job: a plain word, such as DEVICE, whose value the setting refuses."""
     if _SET_TOGETHER_WITH.get(name, "") in os.environ:
         return True
@@ -50,12 +53,18 @@ def _is_another_programs(name: str, job: str) -> bool:
         if name == "CONFIG":
             locate_config(os.environ[name], ROOT / "jobs" / job / "recipes")
         else:
-            settings_class(job).model_validate({name.lower(): os.environ[name]})
+            kind.model_validate({name.lower(): os.environ[name]})
     except ValidationError as error:
         return any(problem["loc"][:1] == (name.lower(),) for problem in error.errors())
     except InputError:
         return True
     return False
+
+
+def install_engine(settings: JobSettings) -> None:
+    engine = settings.engine_to_start() if isinstance(settings, EngineSettings) else None
+    if engine:
+        install(engine, has_gpu() and settings.device != "cpu")
 
 
 def launch(job: str, variables: dict[str, str]) -> None:
@@ -75,7 +84,7 @@ def launch(job: str, variables: dict[str, str]) -> None:
         parse_settings(job, kind, ["--help"])
     for name, value in variables.items():
         check_not_empty(name, value)
-    check_environment(job, given)
+    check_environment(job, kind, given)
     for name in _PLACEMENT[runner]:
         if name in os.environ and name not in given and (runner, name) != ("docker", "IMAGE"):  # Compose reads that
             raise misplaced(name)
@@ -96,10 +105,7 @@ def launch(job: str, variables: dict[str, str]) -> None:
     flags = [f"{flag(name)}={value}" for name, value in values.items()]
     if runner == "local":
         if issubclass(kind, EngineSettings):
-            settings = parse_settings(job, kind, flags)
-            engine = settings.engine_to_start()
-            if engine:
-                install(engine, has_gpu() and settings.device != "cpu")
+            install_engine(parse_settings(job, kind, flags))
         os.execv(sys.executable, [sys.executable, "-m", "jobs", job, *flags])
     # A mistake shows here, and not after an image was pulled and a GPU waited for.
     submission = Submission(job, values, placement, parse_settings(job, kind, flags))

@@ -1,5 +1,7 @@
 """Plan a split KV cache, check that it is correct, and only then measure its quality and its speed."""
 
+import shlex
+
 import torch
 
 from jobs.bench.data import read_data
@@ -91,6 +93,9 @@ def run(given: BenchSettings) -> int:
         if baseline:
             compare_with_baseline(report, results, baseline, settings.fail_on_regression)
         outputs |= write_results(results, run.checkpoint)
+        if report.passed:
+            again = ["--config", str(run.final_folder / "settings.yaml"), "--baseline", str(run.final_folder)]
+            report.commands["Compare a later run with this one"] = shlex.join(["strop", "bench", *again])
 
         # A regression or a failed healing does not make the measurements or the other plans wrong.
         failed = {check.name for check in report.checks if check.status == "failed"}

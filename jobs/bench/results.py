@@ -16,7 +16,7 @@ from shared.logs import logger
 from shared.run.checkpoints import load_checkpoint, save_checkpoint
 from shared.run.identity import path_digests
 from shared.run.plots import Plot
-from shared.run.report import Check, Report, Table, human_bytes
+from shared.run.report import Check, Figure, Report, Table, human_bytes
 from shared.run.run import Run
 
 _SPEEDS = {"prefill_tokens_per_second": "Prefill", "decode_tokens_per_second": "Decode"}
@@ -82,6 +82,13 @@ def report_timing(report: Report, results: list[Result]) -> None:
                 if each["batch_size"] == batch:
                     series.setdefault(each["variant"], []).append((each["prefix_length"], each[key]))
             report.plots.append(Plot(f"{title} at batch {batch}", "prefix length", "tokens/s", series))
+    for name, cell in {each["variant"]: each for each in timed if "kv_share_vs_dense" in each}.items():  # the largest
+        size, speed = cell["persistent_kv_bytes"], cell["decode_tokens_per_second"]
+        dense = {"dense": size / cell["kv_share_vs_dense"]}, {"dense": speed / cell["decode_speedup_vs_dense"]}
+        where = f"at {cell['batch_size']} x {cell['prefix_length']:,} tokens"
+        if name not in ("stock", "dense"):
+            report.figures.append(Figure(f"KV cache of {name}", size, "bytes", dense[0], where))
+            report.figures.append(Figure(f"decoding speed of {name}", speed, "tokens/s", dense[1], where))
     report.metrics |= {"results": len(results), "results_out_of_memory": len(results) - len(timed)}
     wrong = sum(each["persistent_kv_bytes"] != each["formula_kv_bytes"] for each in timed if each["variant"] != "stock")
     report.checks.append(Check.at_most("kv_bytes", wrong, 0, "caches whose real storage differs from the formula"))

@@ -12,6 +12,9 @@ Shares = Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1
 class BenchSettings(JobSettings):
     """Plan a split KV cache, check it, and measure its quality and speed against dense attention."""
 
+    USUAL = ("model", "data", "global_heads", "prefix_lengths", "batch_sizes", "scoring", "heal_steps", "out")
+    EXAMPLE = "--model Qwen/Qwen3-8B --data data/book.txt --global-heads 0.25,0.5"
+    SUBJECT = "Splitting the KV cache of {model} on {data}"
     SMOKE = {
         "sinks": 2,
         "window": 16,

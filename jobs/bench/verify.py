@@ -25,7 +25,7 @@ from shared.logs import logger, track
 from shared.model.generation import laid_out_for_decoding
 from shared.model.losses import cross_entropy, kl_and_agreement
 from shared.run.plots import Plot
-from shared.run.report import Check, Report
+from shared.run.report import Check, Figure, Report
 from shared.run.run import Run
 
 _TOLERANCE = 1e-3  # on a logit in fp32; a window that is one short shows as a hundredth or more
@@ -180,6 +180,12 @@ def report_quality(report: Report, quality: dict[str, Metrics], healed: Iterable
         rows.append([*row, f"{each['pass_keys_found']}/{each['pass_keys']}"])
     columns = ["variant", "KV", "perplexity", "change", "pass-key loss", "change", "keys found"]
     add_table(report, "Quality on held-out text", columns, rows)
+    for name in (name for name in quality if name != "dense" and "random" not in name):
+        for key, label in {"perplexity": "perplexity", "pass_key_loss": "pass-key loss"}.items():
+            unit = "" if key == "perplexity" else "nats a digit"
+            report.figures.append(
+                Figure(f"{label} of {name}", quality[name][key], unit, {"dense": quality["dense"][key]})
+            )
 
     for key, title in titles.items():
         series: dict[str, list[tuple[float, float]]] = {}

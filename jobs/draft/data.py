@@ -146,7 +146,7 @@ def _split_data(job: Job[DraftSettings]) -> Prompts:
     encoder = PromptEncoder.of_job(job)
     encode, split = encoder.first_prompt, job.read_data(_SAMPLE)
     share = min(settings.eval_rows, max(1, split.data.questions() // 10))
-    to_hold_out = settings.eval_rows if settings.drafter or settings.eval_data else share
+    to_hold_out = settings.eval_rows if settings.drafter or split.is_given else share
     parts = {HELD_OUT: split.take(HELD_OUT, to_hold_out, encode, one_row=True)}
     if not settings.drafter:
         parts[VALIDATION] = split.take(VALIDATION, share, encode, one_row=True)

@@ -13,7 +13,15 @@ from jobs.draft.settings import ANSWERS, DRAFTER, PROMPTS, DraftSettings
 from jobs.draft.stock import check_target
 from jobs.draft.target import STATES, embedding_scale
 from jobs.draft.training import export_drafter, train_drafter
-from jobs.draft.verify import check_lossless, engine_warnings, evaluate, new_report, serving_notes, verify_training
+from jobs.draft.verify import (
+    add_figures,
+    add_serving,
+    check_lossless,
+    engine_warnings,
+    evaluate,
+    new_report,
+    verify_training,
+)
 from shared.data.split import HELD_OUT
 from shared.engines.client import api_key
 from shared.engines.install import require_python
@@ -100,9 +108,10 @@ def run(given: DraftSettings) -> int:
         elif "train" in settings.stages:
             report.checks.append(Check("acceptance", "skipped", "the evaluate stage has not run"))
 
+        add_figures(report)
         outputs = _outputs(run, report, evaluates and not given_drafter)
         if report.passed and (given_drafter or DRAFTER in outputs):
-            report.notes += serving_notes(source, given_drafter or run.final_folder / DRAFTER, config, settings)
+            add_serving(report, source, given_drafter or run.final_folder / DRAFTER, config, settings)
         elif report.passed and drafter.exists():
             report.notes.append(
                 f"There is no {DRAFTER}/ until it has passed evaluation. "

@@ -3,7 +3,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from shared.config.settings import AS_LIST, AS_SORTED_LIST, AnyCase
+from shared.config.settings import AS_LIST, AS_SORTED_LIST, AnyCase, SplitSettings
 from shared.engines.settings import EngineSettings
 from shared.training.settings import TrainingSettings
 
@@ -21,6 +21,7 @@ _SERVING = (
 _FIXED_BY_ANSWERS = (
     *("model", "data", "eval_data", "columns", "smoke", "seed", "rows", "eval_rows"),
     *("max_length", "temperature", "max_new_tokens", "drafter", "chat_template_kwargs"),
+    *("system", "prompt_format", "split_from"),
 )
 
 
@@ -28,9 +29,12 @@ def _has_trained(folder: Path) -> bool:
     return (folder / "checkpoint/progress.json").exists() or (folder / DRAFTER).exists()
 
 
-class DraftSettings(TrainingSettings, EngineSettings):
+class DraftSettings(TrainingSettings, EngineSettings, SplitSettings):
     """Train a DFlash drafter on a model's own answers, and measure it by real speculative decoding."""
 
+    USUAL = ("model", "data", "rows", "stages", "engine", "server", "drafter", "out", "dry_run")
+    EXAMPLE = "--model Qwen/Qwen3-8B --data data/prompts.jsonl --engine sglang"
+    SUBJECT = "Making a drafter for {model} on {data}"
     REOPENS = True
     FREE_TO_CHANGE = (*TrainingSettings.FREE_TO_CHANGE, *_EVALUATION, *_SERVING, "max_failed", "cache_states")
     SMOKE = {

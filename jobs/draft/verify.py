@@ -38,10 +38,6 @@ from shared.run.run import Run
 from shared.training.checkpoints import Progress
 from shared.training.loop import finite_check
 
-_HEADLINE = (
-    *("acceptance_length", "acceptance_length_sampled", "speedup", "lookup_acceptance_length", "lookup_speedup"),
-    *("rows_regenerated", "rows_cut_off", "rows_failed", "anchors_per_second"),
-)
 # As a share of the acceptance. In 16 bits, near ties fall differently in passes of different shapes.
 _AGREEMENT = 0.05
 _TIE = 1e-3  # logits this close may change order even in fp32
@@ -98,10 +94,21 @@ class Evaluator:
 
 def new_report(prompts: Prompts, answers: Answers | None) -> Report:
     """A report with the counts of the prepare and regenerate stages."""
-    report = Report({f"{part}_prompts": size for part, size in prompts.sizes.items()}, headline=_HEADLINE)
+    report = Report({f"{part}_prompts": size for part, size in prompts.sizes.items()})
     if answers:
         report.metrics |= {**answers.counts, "rows_failed": prompts.to_answer - answers.counts["rows_regenerated"]}
     return report
+
+
+def add_figures(report: Report) -> None:
+    lookup = "prompt lookup"
+    report.add_figure("acceptance length", "acceptance_length", "tokens a round", {lookup: "lookup_acceptance_length"})
+    report.add_figure("speed against plain decoding", "speedup", "x", {lookup: "lookup_speedup"})
+    report.add_figure("acceptance length when sampling", "acceptance_length_sampled", "tokens a round")
+    report.add_figure(
+        "regenerated data", "rows_regenerated", "rows", {"cut off": "rows_cut_off", "failed": "rows_failed"}
+    )
+    report.add_figure("training speed", "anchors_per_second", "anchors/s")
 
 
 def verify_training(report: Report, job: Job[DraftSettings], run: Run, progress: Progress) -> None:
@@ -244,8 +251,8 @@ def engine_warnings(target_config: Any, config: Any) -> list[str]:
     ]
 
 
-def serving_notes(source: ModelSource, drafter: Path, config: Any, settings: DraftSettings) -> list[str]:
-    """The command that serves the drafter in each engine. SGLang counts the whole block, the others one token fewer."""
+def add_serving(report: Report, source: ModelSource, drafter: Path, config: Any, settings: DraftSettings) -> None:
+    """Add the command that serves the drafter in each engine. SGLang counts the whole block, others one fewer."""
     model = source.name if source.revision and "@" not in settings.model else str(source.folder)
     folder, size = str(drafter.absolute()), config.block_size
     sglang = ["python", "-m", "sglang.launch_server", "--model-path", model, "--speculative-algorithm", "DFLASH"]
@@ -267,7 +274,7 @@ def serving_notes(source: ModelSource, drafter: Path, config: Any, settings: Dra
         f"--spec-type draft-dflash --spec-draft-n-max {size - 1}",
     }
     refusing = _refusing_engines(source.config, config)
-    notes = [f"{engine}: {command}" for engine, command in commands.items() if engine not in refusing]
+    report.commands |= {f"Serve it in {engine}": line for engine, line in commands.items() if engine not in refusing}
     if config.num_attention_heads % settings.tp:
-        notes.append(f"SGLang needs a --tp-size that divides the drafter's {config.num_attention_heads} heads.")
-    return notes + engine_warnings(source.config, config)
+        report.notes.append(f"SGLang needs a --tp-size that divides the drafter's {config.num_attention_heads} heads.")
+    report.notes += engine_warnings(source.config, config)

@@ -116,7 +116,7 @@ class Data:
                     key = sha256(path)
                     if has_learnt(key):
                         continue
-                    file = self._read(Source(str(path), (path,)), key, label=str(path))
+                    file = self._read(Source(str(path), (path,)).prompted(self._job.settings), key, label=str(path))
                 except (InputError, FileNotFoundError, PermissionError) as error:
                     self.unreadable[path] = str(error)
                     logger.warning(f"{error} It is left alone until it changes.")

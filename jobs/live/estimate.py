@@ -74,6 +74,7 @@ def check_first_gradient(report: Report, model: SharedModel, batch: list[Example
     before = digest(model.parameters)
     loss, norm = model.backward(batch)
     report.metrics |= {"loss": loss, "gradient_norm": norm}
-    report.headline = ("loss", "gradient_norm")
+    report.add_figure("loss of the first batch", "loss", "nats a token")
+    report.add_figure("its gradient norm", "gradient_norm")
     report.checks.append(Check.that("finite", math.isfinite(loss + norm), "the first update's loss and gradients"))
     report.checks.append(Check.that("untouched", digest(model.parameters) == before, "the weights, bit for bit"))

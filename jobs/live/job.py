@@ -16,6 +16,7 @@ from jobs.live.updates import UpdateLoop
 from shared.engines.client import api_key
 from shared.engines.install import find_python, require_python
 from shared.errors import InputError
+from shared.evaluation.commands import next_commands
 from shared.job import Job, start_job
 from shared.logs import logger
 from shared.model.stock import check_against_stock
@@ -103,7 +104,10 @@ def _run_job(job: Job[LiveSettings], served: Served | None) -> int:
 
 def _train(job: Job[LiveSettings], data: Data, loop: UpdateLoop) -> int:
     settings, served, run, parameters = job.settings, loop.served, loop.run, loop.model.parameters
-    report = Report(headline=verify.HEADLINE)
+    report = Report()
+    if settings.watch:
+        data_name = " and ".join([settings.data_name] * bool(settings.data) + [f"the files of {settings.watch}"])
+        report.subject = settings.SUBJECT.format(model=settings.model_name, data=data_name)
 
     # A new run begins only if the server computes what the trainer does.
     if not loop.resume():
@@ -137,6 +141,7 @@ def _train(job: Job[LiveSettings], data: Data, loop: UpdateLoop) -> int:
     verify.add_changed_weights(report, served.shared.tensors, run.folder / ROLLBACK)
     report.metrics["weight_version"] = served.shared.state.version or "default"
     report.metrics["optimizer_bytes"] = loop.optimizer.nbytes
+    verify.add_figures(report)
 
     # Save the served weights, and load them again with stock transformers.
     outputs = {}
@@ -144,12 +149,14 @@ def _train(job: Job[LiveSettings], data: Data, loop: UpdateLoop) -> int:
         outputs[MODEL] = save_served(parameters, job.source, run.checkpoint / MODEL, settings.trust_remote_code)
         outputs[OPTIMIZER] = loop.write_snapshot(run.checkpoint / OPTIMIZER, served.shared.state, weights=False)
         report.checks.append(verify.check_saved(parameters, outputs[MODEL], settings.trust_remote_code))
+    if report.passed:
+        report.commands = next_commands(run.final_folder, settings, False, MODEL)
     if loop.progress.updates and settings.engine_outlives_job:
         folder = run.final_folder if report.passed else run.folder
         undo = ["strop", "live", f"--server={served.engine.client.url}", f"--rollback={folder}"]
         if settings.share_dir:
             undo.append(f"--share-dir={served.shared.folder}")
-        report.notes.append(f"To undo this run: {shlex.join(undo)}")
+        report.commands["Undo this run"] = shlex.join(undo)
     exit_code = job.finish(report, outputs)
     if report.passed:
         served.shared.state = replace(served.shared.state, optimizer=str((run.folder / OPTIMIZER).absolute()))

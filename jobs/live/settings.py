@@ -15,6 +15,9 @@ _SERVING = ("engine", "engine_args", "start_minutes", "request_minutes", "keep_s
 class LiveSettings(EngineSettings):
     """Train a model's weights inside the SGLang or vLLM server that serves them, one checked update at a time."""
 
+    USUAL = ("model", "data", "server", "engine", "watch", "keep_serving", "rollback", "out", "dry_run")
+    EXAMPLE = "--server http://127.0.0.1:30000 --data data/facts.jsonl"
+    SUBJECT = "Training {model} in its server on {data}"
     FREE_TO_CHANGE = (*EngineSettings.FREE_TO_CHANGE, *_PLACES, *_SERVING, "idle_minutes", "save_minutes")
     PLACES = (*EngineSettings.PLACES, *_PLACES)
     MOVABLE = ("watch",)

@@ -27,17 +27,6 @@ from shared.run.report import Check, Report, Table
 from shared.run.run import Run
 
 SERVER_CHECKS = ("scoring", "decoding", "prefix_cache", "guard")
-HEADLINE = (
-    "server_loss_before",
-    "server_loss_after",
-    "guard_loss_before",
-    "guard_loss_after",
-    "logprob_gap",
-    "updates",
-    "pause_seconds",
-    "changed_share",
-    "optimizer_bytes",
-)
 _DECODED_TOKENS = 8
 _COMPARED_TOKENS = 64  # over fewer, rounding alone can make a mean gap look large
 _SCORED_EXAMPLES = 16  # of each file, for `learnt`
@@ -186,3 +175,15 @@ def add_changed_weights(report: Report, tensors: Mapping[str, Tensor], snapshot:
     report.metrics |= {"changed_share": changed.total() / sizes.total(), "changed_share_by_layer": shares}
     points = [(float(layer), share) for layer, share in shares.items() if layer != "other"]
     report.plots.append(Plot("Weights that differ from the start", "layer", "share", {"changed": points}))
+
+
+def add_figures(report: Report) -> None:
+    report.add_figure(
+        "server's loss on the examples", "server_loss_after", "nats a token", {"before": "server_loss_before"}
+    )
+    report.add_figure("loss on the guard set", "guard_loss_after", "nats a token", {"before": "guard_loss_before"})
+    report.add_figure("gap between server and trainer", "logprob_gap", "nats a token")
+    report.add_figure("training", "updates", "updates")
+    report.add_figure("requests are held for", "pause_seconds", "s an update")
+    report.add_figure("weights changed", "changed_share", "%")
+    report.add_figure("optimiser state", "optimizer_bytes", "bytes")

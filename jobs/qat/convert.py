@@ -8,6 +8,7 @@ from jobs.qat.gguf.conversion import choose_format, converted_specs, write_conve
 from jobs.qat.gguf.rotation import read_rotation
 from jobs.qat.settings import CANDIDATE, OUTPUT, QatSettings
 from shared.errors import InputError
+from shared.files import CARD
 from shared.run.identity import find_run, path_digests
 from shared.run.report import Report
 from shared.run.run import finish_dry_run, open_run
@@ -29,13 +30,14 @@ def convert(given: QatSettings) -> int:
                 f"{name} has a scale for every {student.tensors[name].type.group} weights, which {kind.name} cannot "
                 f"hold with one for every {kind.group}. Use --format q2_0, or retrain without --convert."
             )
-    report = Report(verify.size_metrics(specs.values()), headline=("bits_per_weight",))
+    report = Report(verify.size_metrics(specs.values()), subject=f"Converting {settings.student} to {kind.name}")
+    report.add_figure("size", "bits_per_weight", "bits a weight")
     report.notes.append(runtime.compatibility(specs, student.metadata))
     if settings.dry_run:
         report.notes.insert(0, f"Would write {len(ternary)} ternary tensors as {kind.name}.")
         return finish_dry_run(spec, "CPU", report)
 
-    with open_run(spec, "CPU", [OUTPUT]) as run, runtime.llama_cpp_for(settings) as wait_for_llama_cpp:
+    with open_run(spec, "CPU", [OUTPUT, CARD]) as run, runtime.llama_cpp_for(settings) as wait_for_llama_cpp:
         candidate = run.checkpoint / CANDIDATE
         write_converted(student, kind, candidate)
         result = container.read(candidate)

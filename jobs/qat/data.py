@@ -14,12 +14,13 @@ from jobs.qat.network import Network
 from jobs.qat.settings import QatSettings
 from shared.data.encoder import Encoder, truncate
 from shared.data.examples import Example
-from shared.data.rows import UnusableRowError
+from shared.data.rows import Row, RowCounts, UnusableRowError
 from shared.data.sources import SAMPLES, Source, find_source_or_sample
 from shared.data.split import HELD_OUT, VALIDATION, Encode
 from shared.data.store import RowStore
 from shared.data.template import TemplateOptions
 from shared.errors import InputError
+from shared.evaluation.held_out import HeldOutRows
 from shared.job import Job
 from shared.logs import logger, track
 from shared.run.checkpoints import load_checkpoint, save_checkpoint
@@ -66,10 +67,13 @@ def _first_examples(rows: Iterable[list[Example]], tokens: float, answer_tokens:
     return taken
 
 
+def encoder_of(job: Job[QatSettings]) -> Encoder:
+    options = TemplateOptions.of_run(job.spec, job.source.tokenizer)
+    return Encoder(job.source.tokenizer, job.source.config.vocab_size, options=options)
+
+
 def _encoding(job: Job[QatSettings]) -> Encode[Example]:
-    settings, source = job.settings, job.source
-    options = TemplateOptions.of_run(job.spec, source.tokenizer)
-    encoder = Encoder(source.tokenizer, source.config.vocab_size, options=options)
+    settings, source, encoder = job.settings, job.source, encoder_of(job)
     max_length = min(settings.max_length, source.config.max_position_embeddings)
     window = max(2, min(max_length, settings.batch_tokens // _TEXT_WINDOW_BATCHES))
     return lambda row, counts: truncate(encoder.encode(row, window, max_length), max_length, row, counts)
@@ -93,14 +97,21 @@ def read_domains(job: Job[QatSettings]) -> dict[str, list[Example]]:
     return {name: examples for name, examples in domains.items() if examples}
 
 
-def read_data(job: Job[QatSettings]) -> Splits:
+def read_data(job: Job[QatSettings]) -> tuple[Splits, HeldOutRows]:
     """Split the data, and tokenise only the rows that the run uses."""
     settings, source, encode = job.settings, job.source, _encoding(job)
 
     # At most a fifth of --data is held out, and a tenth of the rest validates.
     split = job.read_data(_CALIBRATION)
-    count = settings.eval_rows if settings.eval_data else min(settings.eval_rows, max(1, split.data.questions() // 5))
-    held_out = list(split.take(HELD_OUT, count, encode, one_row=True))
+    to_score = HeldOutRows.of(split)
+
+    def encode_held_out(row: Row, counts: RowCounts) -> list[Example]:
+        examples = encode(row, counts)
+        to_score.rows.append(row)
+        return examples
+
+    count = settings.eval_rows if split.is_given else min(settings.eval_rows, max(1, split.data.questions() // 5))
+    held_out = list(split.take(HELD_OUT, count, encode_held_out, one_row=True))
     count = min(settings.validation_rows, max(1, split.data.questions() // 10))
     validation = list(split.take(VALIDATION, count, encode, one_row=True))
 
@@ -125,7 +136,7 @@ def read_data(job: Job[QatSettings]) -> Splits:
         f"Up to {len(train)} training, {len(validation)} validation and {len(held_out)} held-out examples "
         f"from {settings.data_name}"
     )
-    return Splits(train, built_in, validation, held_out, other)
+    return Splits(train, built_in, validation, held_out, other), to_score
 
 
 def broadcast_splits(read: Callable[[], Splits]) -> Splits:

@@ -32,7 +32,8 @@ def estimate(settings: QatSettings, config: Any, plan: Plan, splits: Splits, com
     else:  # llama-quantize chooses the types, and they take up to about a bit more than the format's name says
         file, sizes = weights * (int(re.findall(r"\d", str(settings.format))[0]) + 1) / 8, {}
     block = max(sum(map(math.prod, _matrix_shapes(plan, layer))) for layer in range(depth))
-    report = Report({**sizes, **splits.metrics()}, headline=("bits_per_weight",))
+    report = Report({**sizes, **splits.metrics()})
+    report.add_figure("size", "bits_per_weight", "bits a weight")
     report.notes.append(
         f"Would train {len(plan.layers)} layers on up to {settings.block_tokens:,} tokens each, take {settings.steps} "
         f"end-to-end steps, and write a file of {'' if sizes else 'about '}{human_bytes(file)}."

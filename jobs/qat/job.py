@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from jobs.qat import runtime, verify, verify_runtime, verify_tokenizer
+from jobs.qat import runtime, verify, verify_answers, verify_runtime, verify_tokenizer
 from jobs.qat.batches import make_batches
 from jobs.qat.convert import convert
-from jobs.qat.data import Splits, add_answers, broadcast_splits, read_data
+from jobs.qat.data import Splits, add_answers, broadcast_splits, encoder_of, read_data
 from jobs.qat.estimate import estimate
 from jobs.qat.gguf import container
 from jobs.qat.gguf.container import Gguf, value
@@ -23,13 +23,17 @@ from jobs.qat.training.sensitivity import measure_teacher
 from jobs.qat.training.setup import Training
 from jobs.qat.verify_student import TEACHER_SAMPLE, check_same_weights, sample_weights
 from shared.data.sources import data_digests
-from shared.files import write_text
+from shared.evaluation.commands import next_commands
+from shared.evaluation.held_out import HeldOutAccuracy
+from shared.evaluation.in_torch import in_memory
+from shared.files import CARD, write_text
 from shared.job import Job, start_job
 from shared.logs import logger
 from shared.model.devices import free_memory
 from shared.model.stock import check_against_stock
 from shared.model.weights import open_weights
 from shared.run.identity import path_digests
+from shared.run.lineage import prompting_of
 from shared.run.report import Report
 from shared.run.run import Run
 from shared.training.distributed import get_rank, is_main_rank, leave_ranks, on_main_rank, world_size
@@ -51,12 +55,16 @@ def run(given: QatSettings) -> int:
         # Bad input is refused before the run folder is touched. Only the main rank reads the data.
         plan = make_plan(settings, source, job.spec.built_in.value("rotate", False))
         logger.info(f"{_describe(settings, plan, source.name)}, on {settings.ranks} x {job.compute}")
-        splits = broadcast_splits(lambda: read_data(job))
+        if is_main_rank():
+            own_splits, to_score = read_data(job)
+            unloaded = in_memory(None, source.config, encoder_of(job), [])
+            accuracy = HeldOutAccuracy(settings, to_score, unloaded, job.compute)
+        splits = broadcast_splits(lambda: own_splits)
         if source.check_weights(settings.dry_run):  # always true in a real run
             plan, teacher = _open_teacher(job, plan, splits)
         if settings.dry_run:
             return job.finish(estimate(settings, source.config, plan, splits, job.compute))
-        run = job.open_run([OUTPUT] if plan.ternary else [OUTPUT, MODELFILE])
+        run = job.open_run([OUTPUT, CARD] if plan.ternary else [OUTPUT, CARD, MODELFILE])
 
         # A ternary run needs llama.cpp only at its end. Any other starts from ggml's scales.
         llama_cpp = cache(job.stack.enter_context(runtime.llama_cpp_for(settings))) if is_main_rank() else lambda: ""
@@ -89,14 +97,21 @@ def run(given: QatSettings) -> int:
         report.checks.append(verify.check_written(result, student))
         del student  # the checks need its room on the GPU
         _verify(report, job, run, plan, stock, start, result, splits)
+        verify_answers.add_answers_of_file(report, job, plan, stock, result, splits.held_out, accuracy)
+        verify.add_figures(report)
         outputs, for_ollama = {OUTPUT: candidate}, ""
+        system = job.spec.built_in.values.get("system") or settings.system or prompting_of(settings.model).system
         if not plan.ternary:
             outputs[MODELFILE] = run.checkpoint / MODELFILE
-            for_ollama = modelfile(result, source.tokenizer, settings.template_kwargs)
+            for_ollama = modelfile(result, source.tokenizer, settings.template_kwargs, system)
             write_text(outputs[MODELFILE], for_ollama)
         if report.passed:
-            usage = runtime.commands(run.final_folder, result, source.name, settings.template_kwargs, for_ollama)
-            report.notes.append(usage)
+            folder, switches = run.final_folder, settings.template_kwargs
+            if source.tokenizer is None:
+                report.notes.append("The model has no tokenizer, so the file takes token ids only.")
+            else:
+                report.commands = next_commands(folder, settings, bool(accuracy.questions), *outputs, CARD)
+                report.commands |= runtime.commands(folder, result, source.name, switches, system, for_ollama)
         return job.finish(report, outputs)
 
 
@@ -183,5 +198,3 @@ def _verify(
     if not plan.ternary:
         verify.add_types(report, plan)
     verify.add_curves_and_notes(report, run, plan, scores, settings.training_tokens())
-    if report.passed and settings.samples:  # a broken network may not be able to generate
-        report.tables.append(verify.sample_answers(job, plan, stock.teacher, result, splits.held_out, run.cache))

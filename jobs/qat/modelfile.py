@@ -37,7 +37,7 @@ def _go_turns(template: Template, system: list[Any], bos: str) -> str | None:
     return _TURNS % {name: _in_go(text) for name, text in places.items()}
 
 
-def modelfile(file: Gguf, tokenizer: Any, switches: dict[str, Any]) -> str:
+def modelfile(file: Gguf, tokenizer: Any, switches: dict[str, Any], system_prompt: str | None = None) -> str:
     lines = [f"FROM ./{OUTPUT}"]
     if TEMPLATE in file.metadata:
         # Before 0.30 Ollama runs no Jinja. Later ones prefer it to this where it has tools or thinking.
@@ -46,6 +46,8 @@ def modelfile(file: Gguf, tokenizer: Any, switches: dict[str, Any]) -> str:
         plain, system = (_go_turns(template, start, bos) for start in ([], [turn("system", _SYSTEM)]))
         go = f"{{{{ if .System }}}}{system}{{{{ else }}}}{plain}{{{{ end }}}}" if system else plain
         lines.append(f'TEMPLATE """{go}"""' if plain else "REQUIRES 0.30.0")
+        if system_prompt and '"""' not in f'{system_prompt}""':  # a Modelfile has no escapes
+            lines.append(f'SYSTEM """{system_prompt}"""')
     for index in file.get(STOPS, ()):
         text = str(tokenizer.added_tokens_decoder.get(index, ""))
         if re.fullmatch(r'[^"]+', text) and text.isprintable():  # any other cannot be written, and stops by its id

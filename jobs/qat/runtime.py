@@ -19,7 +19,7 @@ from jobs.qat.gguf import rotation
 from jobs.qat.gguf.container import Gguf, Spec
 from jobs.qat.gguf.conversion import write_converted
 from jobs.qat.gguf.types import PQ2_0, Q2_0, TQ2_0
-from jobs.qat.gguf.vocabulary import TEMPLATE, TOKENS
+from jobs.qat.gguf.vocabulary import TEMPLATE
 from jobs.qat.settings import MODELFILE, OUTPUT, QatSettings
 from shared.engines.llama_cpp import VERSION, compiling_llama_cpp, find_llama_cpp
 from shared.engines.processes import supervised_process
@@ -53,19 +53,21 @@ def compatibility(specs: dict[str, Spec], keys: Collection[str]) -> str:
     return "Any llama.cpp or Ollama that knows the architecture runs this file."
 
 
-def commands(folder: Path, file: Gguf, name: str, switches: dict[str, Any], recipe: str) -> str:
+def commands(
+    folder: Path, file: Gguf, name: str, switches: dict[str, Any], system: str | None, recipe: str
+) -> dict[str, str]:
     """How to run the published file in llama.cpp, and with the Modelfile `recipe` in Ollama."""
-    if TOKENS not in file.metadata:
-        return "The model has no tokenizer, so the file takes token ids only."
     words = ["llama-completion", "-p", "Once upon a time"]
     if TEMPLATE in file.metadata:
         words = ["llama-cli", *(["--chat-template-kwargs", json.dumps(switches)] if switches else [])]
-    lines = [shlex.join([*words, "-m", str(folder / OUTPUT)])]
+        words += ["--system-prompt", system] if system else []
+    lines = {"Run it in llama.cpp": shlex.join([*words, "-m", str(folder / OUTPUT)])}
     if recipe:
         name = re.sub(r"[^a-z0-9.]+", "-", name.rpartition("/")[2].lower())[:60].strip("-.") or "model"
         remark = "  # this chat template needs Ollama 0.30 or later" * ("\nREQUIRES " in recipe)
-        lines.append(f"ollama create {name} -f {shlex.quote(str(folder / MODELFILE))} && ollama run {name}{remark}")
-    return "\n  ".join(["Run it with:", *lines])
+        create = f"ollama create {name} -f {shlex.quote(str(folder / MODELFILE))}"
+        lines["Run it in Ollama"] = f"{create} && ollama run {name}{remark}"
+    return lines
 
 
 def is_compiled() -> bool:

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from shared.config.settings import AnyCase, Sources, flag
 from shared.errors import InputError
+from shared.evaluation.settings import LIMITS, HeldOutAccuracySettings
 from shared.training.settings import DistributedSettings
 
 OUTPUT, CANDIDATE, MODELFILE = "model.gguf", "candidate.gguf", "Modelfile"
@@ -17,7 +18,7 @@ StockFormat = Literal[
 ]  # fmt: skip
 STOCK_FORMATS: tuple[str, ...] = get_args(StockFormat)
 MAX_KL = 1.0
-_VERIFY_SETTINGS = ("samples", "sample_tokens", "max_kl", "llama_cpp")
+_VERIFY_SETTINGS = ("samples", "sample_tokens", "max_kl", "llama_cpp", "accuracy_rows", *LIMITS)
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 
 
@@ -56,9 +57,12 @@ def spaced_layers(depth: int, count: int) -> list[int]:
     return sorted({math.ceil(depth * step / count) - 1 for step in range(1, count + 1)})
 
 
-class QatSettings(DistributedSettings):
+class QatSettings(DistributedSettings, HeldOutAccuracySettings):
     """Quantise a model into a GGUF file of a given size, down to ternary, or refine layers of a ternary one."""
 
+    USUAL = ("model", "data", "size", "bits", "format", "layers", "student", "out", "dry_run")
+    EXAMPLE = "--model Qwen/Qwen3-8B --size 5GB --data data/chats.jsonl"
+    SUBJECT = "Quantising {model} on {data}"
     FREE_TO_CHANGE = (*DistributedSettings.FREE_TO_CHANGE, "recompute", *_VERIFY_SETTINGS)
     SMOKE = {
         "layers": "7,8",

@@ -9,7 +9,6 @@ import torch
 
 from jobs.qat.batches import make_batches
 from jobs.qat.data import Splits, read_domains
-from jobs.qat.generation import decoding
 from jobs.qat.gguf import codecs, merged, rotation
 from jobs.qat.gguf.container import Gguf, Packed, Spec
 from jobs.qat.models import Student, Teacher
@@ -19,16 +18,12 @@ from jobs.qat.scores import Scores, evaluate
 from jobs.qat.settings import MAX_KL, QatSettings
 from jobs.qat.stock import interpolate, total_bytes
 from jobs.qat.training.best import noise_margin
-from shared.data.encoder import decode
 from shared.data.examples import Example
 from shared.job import Job
-from shared.logs import logger
 from shared.run.plots import Plot
 from shared.run.report import Check, Report, Table, human_bytes
 from shared.run.run import Run
 
-_KL_HEADLINE = ("kl_student", "kl_before", "kl_after", "kl_stock", "kl_llama_cpp", "kl_p99_after", "kl_other_after")
-_HEADLINE = (*_KL_HEADLINE, "agreement_after", "codes_changed_share", "bits_per_weight", "file_bytes")
 _LARGEST_VALUE = 10_000  # fp16 kernels overflow not far above
 _MOST_BITS_TO_BEAT = 8  # from there on, both KLs are mostly the rounding of the computation
 
@@ -91,7 +86,6 @@ def score_files(
         report.notes.append("KL by domain: " + ", ".join(f"{name} {each['kl']:.3g}" for name, each in figures.items()))
     report.metrics["held_out_tokens"] = sum(example.trained_tokens for example in splits.held_out)
     report.metrics |= size_metrics(files["after"].specs.values()) | {"file_bytes": files["after"].path.stat().st_size}
-    report.headline = _HEADLINE
     distances = {name: [(float(at), y) for at, y in enumerate(each.distances)] for name, each in scores.items()}
     report.plots.append(Plot("Held-out distance from the teacher's states", "layer", "relative", distances))
     _count_changed_codes(report, own["before"], own["after"], plan)
@@ -231,17 +225,11 @@ def add_curves_and_notes(report: Report, run: Run, plan: Plan, scores: dict[str,
         report.notes.append(f"The data has {tokens:,} of the {wanted_tokens:,} training tokens asked for.")
 
 
-def sample_answers(
-    job: Job[QatSettings], plan: Plan, teacher: Teacher, file: Gguf, held_out: list[Example], scratch: Path
-) -> Table:
-    logger.info("Writing sample answers")
-    settings, source = job.settings, job.source
-    prompts = [example.generation_prompt for example in held_out[: settings.samples]]
-    limits = [max(1, min(settings.sample_tokens, source.config.max_position_embeddings - len(ids))) for ids in prompts]
-    columns = [prompts]
-    for network in (teacher, Student(file, source.config, plan.layout, job.compute)):
-        with decoding(network, scratch) as decoder:
-            columns.append(decoder.generate(prompts, limits, source.stop_ids, temperature=0, seed=0)[0])
-        network.release_head()
-    rows = [[decode(source.tokenizer, ids) for ids in row] for row in zip(*columns, strict=True)]
-    return Table("Greedy answers to held-out prompts", ["prompt", "teacher", "this file"], rows)
+def add_figures(report: Report) -> None:
+    references = {"llama-quantize": "kl_stock", "untrained": "kl_before", "the student": "kl_student"}
+    report.add_figure("held-out KL", "kl_after", "nats a token", references)
+    report.add_figure("KL in llama.cpp", "kl_llama_cpp", "nats a token", detail="on the first held-out tokens")
+    report.add_figure("KL, 99th percentile", "kl_p99_after", "nats", {"untrained": "kl_p99_before"})
+    report.add_figure("KL on other text", "kl_other_after", "nats a token", {"untrained": "kl_other_before"})
+    report.add_figure("top token as the teacher's", "agreement_after", "%", {"untrained": "agreement_before"})
+    report.add_figure("file", "file_bytes", "bytes", detail=f"{report.metrics['bits_per_weight']:.2f} bits a weight")

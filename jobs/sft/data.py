@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from shared.data.sources import find_source_or_sample
 from shared.data.split import HELD_OUT, TRAIN, VALIDATION, encode_rows
 from shared.data.template import LostContentError, TemplateOptions
 from shared.errors import InputError
+from shared.evaluation.held_out import HeldOutRows
 from shared.files import read_checked_json, remove, write_checked_json
 from shared.job import Job
 from shared.logs import logger
@@ -59,6 +60,7 @@ class Data:
     validation: ExampleFile  # chooses the step to keep; empty where the data is too small to spare any
     held_out: ExampleFile  # gives the reported figures
     first_held_out: list[tuple[Row, list[Example]]]  # with their rows, for the sample answers and the template check
+    to_score: HeldOutRows
     encoder: RowEncoder
 
     @property
@@ -76,6 +78,7 @@ class Data:
             summary = {
                 "files": [[part.path.name, ExampleFile.digest(part.path)] for part in self.parts],
                 "first_held_out": [[vars(row), examples] for row, examples in self.first_held_out],
+                "to_score": asdict(self.to_score),
                 "answer_endings": list(self.encoder.answer_endings.items()),
                 "used_tokens": sorted(self.encoder.used_tokens),
                 "row_counts": {flag: [counts.rows, counts.losses()] for flag, counts in row_counts.items()},
@@ -112,7 +115,7 @@ def _kept_data(job: Job[SftSettings], encoder: RowEncoder) -> Data | None:
         return None
     folder = job.spec.resumes / "checkpoint" / _KEPT
     summary = read_checked_json(folder / _SUMMARY)
-    if "files" not in summary or any(ExampleFile.digest(folder / name) != kept for name, kept in summary["files"]):
+    if "to_score" not in summary or any(ExampleFile.digest(folder / name) != kept for name, kept in summary["files"]):
         return None
     if not job.settings.data:
         find_source_or_sample(job.spec, "data", _SAMPLE)  # the report lists the sample among the inputs
@@ -121,21 +124,25 @@ def _kept_data(job: Job[SftSettings], encoder: RowEncoder) -> Data | None:
     encoder.used_tokens.update(summary["used_tokens"])
     train, validation, held_out = (ExampleFile(folder / name) for name, _ in summary["files"])
     firsts = [(Row(**row), [Example(*each) for each in examples]) for row, examples in summary["first_held_out"]]
-    return Data(train, validation, held_out, firsts, encoder)
+    to_score = HeldOutRows(**summary["to_score"] | {"rows": [Row(**row) for row in summary["to_score"]["rows"]]})
+    return Data(train, validation, held_out, firsts, to_score, encoder)
 
 
 def _tokenised_data(job: Job[SftSettings], encoder: RowEncoder) -> Data:
     settings, split = job.settings, job.read_data(_SAMPLE)
     first_held_out: list[tuple[Row, list[Example]]] = []
+    to_score = HeldOutRows.of(split)
 
     def encode_held_out(row: Row, counts: RowCounts) -> list[Example]:
         examples = encoder.encode(row, counts)
         if len(first_held_out) < max(_ROWS_TO_KEEP, settings.samples):
             first_held_out.append((row, examples))
+        if row.messages and len(to_score.rows) < settings.most_accuracy_rows:
+            to_score.rows.append(row)
         return examples
 
     wanted = settings.eval_share * split.data.questions()
-    to_hold_out = settings.eval_rows if settings.eval_data else min(settings.eval_rows, max(1, round(wanted)))
+    to_hold_out = settings.eval_rows if split.is_given else min(settings.eval_rows, max(1, round(wanted)))
     examples = split.take(HELD_OUT, to_hold_out, encode_held_out)
     held_out = validation = ExampleFile.write(job.scratch / HELD_OUT, examples)
     if not job.spec.built_in.value("validate_on_held_out", False):  # true only in a migrated run
@@ -148,7 +155,7 @@ def _tokenised_data(job: Job[SftSettings], encoder: RowEncoder) -> Data:
     encoded = encode_rows(rows, split.data.counts, encoder.encode)
     train = ExampleFile.write(job.scratch / TRAIN, itertools.chain.from_iterable(encoded))
     split.check(len(train), len(held_out))
-    return Data(train, validation, held_out, first_held_out, encoder)
+    return Data(train, validation, held_out, first_held_out, to_score, encoder)
 
 
 def _max_length(given: int | None, default: int, config: Any) -> int:

@@ -1,6 +1,8 @@
 """`--dry-run`: what would be trained, token by token, and the memory that it needs."""
 
 import itertools
+import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +12,11 @@ from jobs.sft.loss import BATCH_TOKENS, can_pack
 from jobs.sft.settings import SftSettings
 from shared.data.encoder import decode
 from shared.data.examples import Example
+from shared.errors import InputError
 from shared.logs import logger
 from shared.model.devices import LIBRARY_BYTES, Compute, Needs, add_needs
 from shared.model.families import family_of
-from shared.model.loading import empty_model
+from shared.model.loading import ModelSource, empty_model
 from shared.model.losses import CROSS_ENTROPY_LOGITS
 from shared.run.report import Report, Table
 
@@ -25,10 +28,23 @@ def estimate(settings: SftSettings, data: Data, compute: Compute) -> Report:
     rows = [_marked(example, data.encoder.tokenizer) for example in itertools.islice(data.train, _ROWS)]
     logger.info("\n\n".join(["The first rows. Trained tokens stand between ⟦ and ⟧.", *rows]))
     steps, metrics = settings.total_steps(len(data.train)), length_metrics(data)
-    report = Report({"steps": steps, **metrics}, notes=[f"Would take {steps} steps."], headline=tuple(metrics))
+    report = Report({"steps": steps, **metrics}, notes=[f"Would take {steps} steps."])
+    for name in metrics:
+        report.add_figure(name.replace("_", " "), name, "tokens" if name.startswith("length") else "")
     add_needs(report, lambda where: _needs(settings, data, where), compute)
     report.tables.append(Table("The first rows, with trained tokens between ⟦ and ⟧", ["row"], [[row] for row in rows]))
     return report
+
+
+def save_config(source: ModelSource, tokenizer: Any, folder: Path) -> None:
+    """Write what the tuned model's folder will have beside its weights."""
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"--config-to {folder} exists already. Name a new folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in [*source.folder.glob("*.py"), *source.folder.glob("*.model"), *source.folder.glob("*config.json")]:
+        shutil.copyfile(file, folder / file.name)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
 
 
 def _marked(example: Example, tokenizer: Any) -> str:

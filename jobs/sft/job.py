@@ -1,17 +1,21 @@
 """Fine-tune a model on its answers, save it, and check the saved folder as a user would load it."""
 
 from dataclasses import asdict
+from pathlib import Path
 
 from jobs.sft.data import discard_examples, length_metrics, prepare_examples
-from jobs.sft.estimate import estimate
+from jobs.sft.estimate import estimate, save_config
 from jobs.sft.loss import can_pack, make_task
 from jobs.sft.model import InitialModel, SpecialTokens, find_special_tokens
 from jobs.sft.settings import ADAPTER, MODEL, SftSettings
 from jobs.sft.stock import check_forward
 from jobs.sft.tokenizer import template_digests, tokenizer_digests
-from jobs.sft.verify import check_updated, training_report, verify_saved_model
+from jobs.sft.verify import add_figures, check_updated, training_report, verify_saved_model
 from shared.data.examples import ExampleFile
 from shared.errors import InputError
+from shared.evaluation.commands import job_command, next_commands
+from shared.evaluation.held_out import HeldOutAccuracy
+from shared.evaluation.in_torch import in_memory
 from shared.job import start_job
 from shared.logs import logger
 from shared.model.devices import free_memory
@@ -33,10 +37,14 @@ def run(given: SftSettings) -> int:
         # and `found`: `on_main_rank` calls its function there alone, and sends the result to all ranks.
         if is_main_rank():
             data = prepare_examples(job)
+            unloaded = in_memory(None, source.config, data.encoder.base, [])
+            accuracy = HeldOutAccuracy(settings, data.to_score, unloaded, compute)
             method = f"LoRA of rank {settings.lora_rank}" if settings.lora_rank else "Full tuning"
             layout = "flat batches" if can_pack(source.config, data.encoder.max_length) else "one row a pass"
             logger.info(f"{method} of {source.name}, in {layout}, on {settings.ranks} x {compute}")
             source.check_weights(settings.dry_run)
+            if settings.config_to:
+                save_config(source, data.encoder.tokenizer, Path(settings.config_to).expanduser())
             if settings.dry_run:
                 return job.finish(estimate(settings, data, compute))
             found = find_special_tokens(source, data.encoder, settings.trust_remote_code)  # loads the weights
@@ -72,7 +80,12 @@ def run(given: SftSettings) -> int:
             outputs, largest_update = initial.export(weights, data.encoder.tokenizer, source, run.checkpoint, compute)
             report.checks.append(check_updated(largest_update))
             trained_loss = progress.best_loss if progress.held_out_loss is None else progress.held_out_loss
-            verify_saved_model(report, initial, outputs, trained_loss, data, compute)
+            verify_saved_model(report, initial, outputs, trained_loss, data, accuracy, compute)
+        add_figures(report)
+        if report.passed:
+            folder = run.final_folder
+            report.commands = next_commands(folder, settings, bool(accuracy.questions), MODEL)
+            report.commands["Quantise it"] = job_command("qat", folder / MODEL, folder, settings, "--format", "q4_k_m")
         exit_code = job.finish(report, outputs)
         if report.passed:
             discard_tensors(run.checkpoint)

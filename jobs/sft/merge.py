@@ -4,22 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
-from shared.errors import InputError
+from shared.model.adapters import with_adapter
 from shared.model.loading import load_model
 
 _LEAST_ERROR = 1e-5  # as a share of a tensor's norm; in fp32 the order of the sums counts too
 _LOST_SHARE, _DEVIATIONS = 0.02, 5
-
-
-def with_adapter(model: Any, adapter: Path) -> Any:
-    import peft
-
-    try:
-        return peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    except (ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"{adapter} does not load: {error!s:.300}") from error
 
 
 @torch.no_grad()

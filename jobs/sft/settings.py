@@ -3,15 +3,26 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from shared.config.settings import AnyCase
+from shared.evaluation.settings import LIMITS, HeldOutAccuracySettings
 from shared.training.settings import TrainingSettings
 
 MODEL, ADAPTER = "model", "adapter"
 
 
-class SftSettings(TrainingSettings):
+class SftSettings(TrainingSettings, HeldOutAccuracySettings):
     """Fine-tune a model on instructions or chats, with loss on the answers alone."""
 
-    FREE_TO_CHANGE = (*TrainingSettings.FREE_TO_CHANGE, "save_dtype", "samples", "sample_tokens", "min_stop_share")
+    USUAL = ("model", "data", "epochs", "lr", "lora_rank", "template", "out", "dry_run")
+    EXAMPLE = "--model Qwen/Qwen3-8B --data data/chats.jsonl --lora-rank 16 --lr 2e-4"
+    SUBJECT = "Fine-tuning {model} on {data}"
+    FREE_TO_CHANGE = (
+        *TrainingSettings.FREE_TO_CHANGE,
+        *LIMITS,
+        "save_dtype",
+        "samples",
+        "sample_tokens",
+        "min_stop_share",
+    )
     SMOKE = {"max_steps": 8, "lr": 1e-3, "eval_every": 4, "samples": 2, "sample_tokens": 8}
 
     template: str = Field("auto", min_length=1)
@@ -38,6 +49,14 @@ class SftSettings(TrainingSettings):
     """The longest of those answers."""
     min_stop_share: float | None = Field(None, ge=0, le=1)
     """Fail unless this share of the tuned model's answers ends by itself. Default: half as many as before."""
+    config_to: str | None = Field(None, min_length=1)
+    """With --dry-run: write the tuned model's config and tokenizer to this new folder, for other jobs' dry runs."""
+
+    @model_validator(mode="after")
+    def _writes_config_when_dry(self) -> Self:
+        if self.config_to and not self.dry_run:
+            raise ValueError("--config-to is for a dry run; a real one writes OUT/model. Leave it out.")
+        return self
 
     @model_validator(mode="after")
     def _has_answers_to_count(self) -> Self:

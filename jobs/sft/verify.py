@@ -13,14 +13,18 @@ import transformers
 
 from jobs.sft.data import Data, RowEncoder
 from jobs.sft.loss import stock_loss
-from jobs.sft.merge import merge_fault, with_adapter
+from jobs.sft.merge import merge_fault
 from jobs.sft.model import InitialModel
 from jobs.sft.settings import ADAPTER, MODEL
 from shared.data.encoder import decode
 from shared.data.rows import RowCounts, UnusableRowError
 from shared.data.split import encode_rows
 from shared.errors import InputError
+from shared.evaluation.held_out import HeldOutAccuracy
+from shared.evaluation.in_torch import in_memory
+from shared.evaluation.questions import Reply
 from shared.logs import track
+from shared.model.adapters import with_adapter
 from shared.model.devices import Compute
 from shared.model.generation import stock_generate
 from shared.model.loading import load_config, load_model
@@ -30,7 +34,6 @@ from shared.run.run import Run
 from shared.training.checkpoints import Progress
 from shared.training.loop import finite_check
 
-_HEADLINE = ("eval_loss_before", "eval_loss_after", "stopped_before", "stopped_after", "trained_tokens_per_second")
 # Between the trained and the reloaded model's loss, as a share. Rounding to 16 bits moves it by a few thousandths.
 _RELOAD_TOLERANCE = {True: 1e-3, False: 1e-2}
 _PROMPTS_AT_ONCE = 16
@@ -47,6 +50,7 @@ Prompt = tuple[int, ...]
 class _Evaluation:
     loss: float
     answers: dict[Prompt, list[int]]
+    replies: list[Reply]  # to the questions that are scored
     stop_ids: list[int]
     exact: bool  # stored and computed in fp32
 
@@ -55,7 +59,7 @@ class _Evaluation:
 
 
 def training_report(progress: Progress, run: Run) -> Report:
-    report = Report({"steps": progress.step, "best_step": progress.best_step}, headline=_HEADLINE)
+    report = Report({"steps": progress.step, "best_step": progress.best_step})
     report.metrics["trained_tokens_per_second"] = progress.trained_tokens / progress.seconds
     report.checks.append(finite_check(progress))
     curves = {"training": run.curve("train", "loss"), "validation": run.curve("eval", "loss")}
@@ -64,22 +68,35 @@ def training_report(progress: Progress, run: Run) -> Report:
     return report
 
 
+def add_figures(report: Report) -> None:
+    report.add_figure("held-out loss", "eval_loss_after", "nats a token", {"before": "eval_loss_before"})
+    if samples := report.metrics.get("samples"):
+        report.add_figure("answers that stop", "stopped_after", f"of {samples}", {"before": "stopped_before"})
+    report.add_figure("training speed", "trained_tokens_per_second", "tokens/s")
+
+
 def check_updated(largest_update: float) -> Check:
     """Check that training moved the weights. A new start for unlearnt tokens can lower the loss by itself."""
     return Check.at_least("updated", largest_update, _LEAST_UPDATE, "the most that training moved a weight")
 
 
 def verify_saved_model(
-    report: Report, initial: InitialModel, outputs: dict[str, Path], trained_loss: float, data: Data, compute: Compute
+    report: Report,
+    initial: InitialModel,
+    outputs: dict[str, Path],
+    trained_loss: float,
+    data: Data,
+    accuracy: HeldOutAccuracy,
+    compute: Compute,
 ) -> None:
     settings, tokenizer, saved = initial.settings, data.encoder.tokenizer, outputs[MODEL]
     openings = (tuple(examples[0].generation_prompt) for _, examples in data.first_held_out)
     prompts = list(dict.fromkeys(openings))[: settings.samples]  # for the metrics and --min-stop-share
     questions = _questions(data, settings.samples)  # for the default `stops` check
     asked = list(dict.fromkeys([*prompts, *questions]))
-    before = _evaluate(initial, initial.folder, data, asked, compute, "The model before")
+    before = _evaluate(initial, initial.folder, data, asked, accuracy, compute, "The model before")
     try:
-        after = _evaluate(initial, saved, data, asked, compute, "The saved model")
+        after = _evaluate(initial, saved, data, asked, accuracy, compute, "The saved model")
         reload = _check_reload(initial, outputs, trained_loss, after, data, compute)
     except InputError as error:
         report.checks.append(Check("reload", "failed", str(error)))
@@ -105,15 +122,11 @@ def verify_saved_model(
         report.checks.append(Check.at_most("stops", len(prompts) - stopped_after, allowed, "answers that ran on"))
     elif questions and 2 * before.stopped(questions) >= len(questions):
         report.checks.append(_check_still_stops(initial, saved, questions, before, after, compute))
-    if prompts:
-        report.notes.append(
-            f"{stopped_after} of {len(prompts)} held-out answers stop by themselves within {settings.sample_tokens} "
-            f"tokens; {stopped_before} did before."
-        )
-    rows = [
-        [decode(tokenizer, ids) for ids in (prompt, before.answers[prompt], after.answers[prompt])] for prompt in asked
-    ]
-    report.tables.append(Table("Greedy answers to held-out prompts", ["prompt", "before", "after"], rows))
+    accuracy.add_to(report, before.replies, after.replies, ("before", "after"))
+    expected = {tuple(examples[0].prompt): examples[0].first_answer for _, examples in data.first_held_out}
+    rows = [[prompt, expected.get(prompt, []), before.answers[prompt], after.answers[prompt]] for prompt in asked]
+    columns, texts = ["prompt", "expected", "before", "after"], [[decode(tokenizer, x) for x in row] for row in rows]
+    report.tables.append(Table("Greedy answers to held-out prompts", columns, texts))
 
 
 def _check_reload(
@@ -212,7 +225,13 @@ def _held_out_loss(model: Any, data: Data, compute: Compute, label: str) -> floa
 
 @torch.no_grad()
 def _evaluate(
-    initial: InitialModel, folder: Path, data: Data, prompts: list[Prompt], compute: Compute, label: str
+    initial: InitialModel,
+    folder: Path,
+    data: Data,
+    prompts: list[Prompt],
+    accuracy: HeldOutAccuracy,
+    compute: Compute,
+    label: str,
 ) -> _Evaluation:
     model, exact = _load(initial, folder, compute)
     loss = _held_out_loss(model, data, compute, label)
@@ -221,7 +240,8 @@ def _evaluate(
     if folder == initial.folder:
         stop_ids = initial.tokens.stop_ids
     answers = _answer(model, prompts, stop_ids, initial.settings.sample_tokens, f"{label} answers")
-    return _Evaluation(loss, answers, stop_ids, exact)
+    replies = accuracy.replies(in_memory(model, model.config, data.encoder.base, stop_ids), f"{label} is scored")
+    return _Evaluation(loss, answers, replies, stop_ids, exact)
 
 
 def _check_template(initial: InitialModel, saved: Path, data: Data) -> Check:

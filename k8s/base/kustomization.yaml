@@ -10,6 +10,7 @@ resources:
   - draft.yaml
   - live.yaml
   - bench.yaml
+  - eval.yaml
 patches:
   - path: every-job.yaml
     target: {kind: Job}

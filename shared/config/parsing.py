@@ -4,7 +4,7 @@ import argparse
 import inspect
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar, cast, get_args, get_origin
 
@@ -21,6 +21,8 @@ Settings = TypeVar("Settings", bound=JobSettings)
 _OTHER_VARIABLES = ("STROP_CONFIG", "STROP_TEST_DATA", "STROP_CACHE", "STROP_API_KEY")
 _MAX_BYTES = 2**20
 _COMMA_LISTS = ("layers", "chat_template_kwargs")  # which are kept as text
+_USUAL, _LAST = "most used", JobSettings.HEADING
+_DATA_SETTINGS = ("data", "eval_data", "split_from", "columns", "prompt_format", "system", "max_unusable")
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PLAIN_NAME = re.compile(r"[a-z]{1,12}(_[a-z]{1,12})*")  # any other key may be a secret on a broken line
 
@@ -30,23 +32,35 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
+def _heading(name: str, job: str, kind: type[JobSettings]) -> str:
+    """The group of a setting in --help."""
+    if name in kind.USUAL:
+        return _USUAL
+    owners = [each for each in kind.__mro__ if name in getattr(each, "model_fields", ())]
+    if owners[-1] is kind:
+        return f"more of {job}"
+    return "data" if name in _DATA_SETTINGS else cast(str, owners[-1].HEADING)  # type: ignore[attr-defined]
+
+
 def _build_parser(job: str, kind: type[JobSettings], recipes: Path) -> _Parser:
     parser = _Parser(
         prog=f"strop {job}",
         usage="%(prog)s [--SETTING VALUE ...]",
-        description=kind.__doc__,
-        epilog=f"Each setting is also an environment variable ({ENV_PREFIX}EVAL_DATA), a key in the --config file "
-        "(eval_data) and a Make variable (EVAL_DATA). Flags beat the environment, which beats the file.",
+        description=f"{kind.__doc__}\n\nexample:\n  strop {job} {kind.EXAMPLE}",
+        epilog=f"Each setting is also an environment variable ({ENV_PREFIX}EVAL_DATA), a key in the --config\nfile "
+        "(eval_data) and a Make variable (EVAL_DATA). Flags beat the environment,\nwhich beats the file.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    own, common = parser.add_argument_group(job), parser.add_argument_group("every job")
-    names = ", ".join(sorted(path.stem for path in recipes.glob("*.yaml")))
-    common.add_argument("--config", metavar="FILE", help=f"A YAML file of settings, or a recipe: {names}.")
-    for name, field in kind.model_fields.items():
-        group = common if name in JobSettings.model_fields else own
+    headings = {name: _heading(name, job, kind) for name in [*kind.USUAL, *kind.model_fields]}
+    order = dict.fromkeys([_USUAL, "data", f"more of {job}", *sorted(set(headings.values()) - {_LAST}), _LAST])
+    groups = {heading: parser.add_argument_group(heading) for heading in order}
+    for name, heading in headings.items():
+        field, group = kind.model_fields[name], groups[heading]
         text = (field.description or "").replace("%", "%%")
-        if field.default not in (None, {}) and field.default is not False:
+        if field.default not in (None, {}, [], (), "") and field.default is not False:
             default = ",".join(map(str, field.default)) if isinstance(field.default, list) else field.default
             text += f" Default: {default}."
         if bool in (field.annotation, *get_args(field.annotation)):
@@ -57,6 +71,10 @@ def _build_parser(job: str, kind: type[JobSettings], recipes: Path) -> _Parser:
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             metavar = "|".join(choices) or name.split("_")[-1].upper()
             group.add_argument(flag(name), action="append", metavar=metavar, help=text)
+    names = ", ".join(sorted(path.stem for path in recipes.glob("*.yaml")))
+    text = "A YAML file of settings" + (f", or a recipe: {names}." if names else ".")
+    groups[_USUAL].add_argument("--config", metavar="FILE", help=text)
+    groups[_LAST].add_argument("-h", "--help", action="help", help="Show this text.")
     return parser
 
 
@@ -103,7 +121,7 @@ def parse_settings(job: str, kind: type[Settings], argv: Sequence[str]) -> Setti
         check_not_empty(flag(name) if name in flags else variable, flags.get(name, os.environ.get(variable)))
     config = flags.pop("config", os.environ.get("STROP_CONFIG"))
     environment = EnvSettingsSource(kind)()
-    from_file = read_config(config, recipes, list(kind.model_fields)) if config else {}
+    from_file = read_config(config, recipes, list(kind.model_fields), kind.NESTED) if config else {}
 
     origins = {name: f"{name} in {config}" for name in from_file}
     origins |= {name: ENV_PREFIX + name.upper() for name in environment} | {name: flag(name) for name in flags}
@@ -147,8 +165,11 @@ def _describe(problem: Any, origins: dict[str, str]) -> str:
     return f"{origins.get(name, flag(name))} is {value}: {message[0].lower()}{message[1:]}."
 
 
-def read_config(name: str, recipes: Path, fields: list[str]) -> dict[str, Any]:
-    """Read the file's settings as text, as flags give them, without YAML's typing (010 is 8, `no` is false)."""
+def read_config(name: str, recipes: Path, fields: list[str], nested: Collection[str] = ()) -> dict[str, Any]:
+    """Read the file's settings as text, as flags give them, without YAML's typing (010 is 8, `no` is false).
+
+    The `nested` ones stay nodes.
+    """
     path = locate_config(name, recipes)
     if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"--config {name} is larger than 1 MiB. Is it a data file? Those go in --data.")
@@ -160,8 +181,13 @@ def read_config(name: str, recipes: Path, fields: list[str]) -> dict[str, Any]:
         ) from None
     if document is None:
         return {}
+    return settings_in(document, name, fields, nested)
+
+
+def settings_in(document: yaml.Node, name: str, fields: list[str], nested: Collection[str] = ()) -> dict[str, Any]:
+    """The settings of a YAML mapping in the file `name`."""
     if not isinstance(document, yaml.MappingNode):
-        raise InputError(f"--config {name} must hold `setting: value` lines.")
+        raise InputError(f"--config {name}, line {document.start_mark.line + 1}, must hold `setting: value` lines.")
     values: dict[str, Any] = {}
     for key, node in document.value:
         where = f"{name}, line {key.start_mark.line + 1}"
@@ -171,7 +197,7 @@ def read_config(name: str, recipes: Path, fields: list[str]) -> dict[str, Any]:
             raise InputError(f"{where}: there is no setting {shown}.{did_you_mean(field, fields)}")
         if field in values:
             raise InputError(f"{where}: {field} is set twice. Remove one of the lines.")
-        values[field] = _value(node, where)
+        values[field] = node if field in nested else _value(node, where)
     return {field: value for field, value in values.items() if value is not None}
 
 

@@ -1,10 +1,11 @@
 """The settings that every job takes. Nothing here imports torch, so mistakes are reported at once."""
 
 import json
+import string
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 ENV_PREFIX = "STROP_"
@@ -66,6 +67,23 @@ def _items(value: Any) -> Any:
     return [item.strip() for item in value.strip(" []").split(",") if item.strip()] if isinstance(value, str) else value
 
 
+def format_columns(prompt_format: str | None) -> list[str]:
+    """The columns that a --prompt-format names."""
+    return [name for _, name, _, _ in string.Formatter().parse(prompt_format or "") if name is not None]
+
+
+def _prompt_format(value: str | None) -> str | None:
+    mend = 'expected columns in braces, such as "{subject}: {body}"; write a brace of the text twice'
+    try:
+        parts = list(string.Formatter().parse(value or "{column}"))
+    except ValueError:
+        raise ValueError(mend) from None
+    fields = [part[1:] for part in parts if part[1] is not None]
+    if not fields or any(not (name or "").strip() or spec or conversion for name, spec, conversion in fields):
+        raise ValueError(mend)
+    return value
+
+
 AnyCase, AS_LIST = BeforeValidator(_lower), BeforeValidator(_items)
 AS_SORTED_LIST = AS_LIST, AfterValidator(lambda items: items and sorted(set(items)))
 Sources = Annotated[str | tuple[str, ...] | None, BeforeValidator(_sources)]
@@ -81,6 +99,14 @@ class JobSettings(BaseSettings):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
     )
+    # For --help: the heading of the settings that the class adds, those to show first, and a call.
+    HEADING: ClassVar[str] = "every job"
+    USUAL: ClassVar[tuple[str, ...]] = ("model", "data")
+    EXAMPLE: ClassVar[str] = "--data data/rows.jsonl"
+    # How a report's first sentence begins.
+    SUBJECT: ClassVar[str] = "Running {model} on {data}"
+    # Keys of a --config file that hold more than one setting, and that the command reads itself.
+    NESTED: ClassVar[tuple[str, ...]] = ()
     # What --smoke puts in place of the job's real sizes.
     SMOKE: ClassVar[dict[str, Any]] = {}
     # What may differ when a run resumes. A replaced pod may land on other hardware.
@@ -103,6 +129,10 @@ class JobSettings(BaseSettings):
     """Held-out data; repeat it to join several. Default: a de-duplicated part of --data."""
     columns: Annotated[dict[str, str], BeforeValidator(_column_map)] = {}
     """Your own column names, such as prompt=title,answer=body."""
+    prompt_format: Annotated[str | None, AfterValidator(_prompt_format)] = None
+    """Make each prompt from a row's columns, such as "{subject}: {body}"."""
+    system: str | None = Field(None, min_length=1)
+    """A system prompt for the rows that have none of their own."""
     chat_template_kwargs: Annotated[str | None, BeforeValidator(_json_object)] = None
     """The chat template's switches, as JSON or as pairs such as enable_thinking=false. A row's own come first."""
     max_unusable: float = Field(0.2, ge=0, le=1)
@@ -125,6 +155,8 @@ class JobSettings(BaseSettings):
     """Check settings, model and data, say what would be done, and stop."""
     smoke: bool = False
     """Run the whole job on a tiny random model, without the network."""
+    report_to: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], AS_LIST, AnyCase] = []
+    """Also send the metrics to these trackers: tensorboard, wandb, mlflow. Their failure never ends a run."""
     verbose: bool = False
     """Also log each step, each request to an engine, and the warnings of transformers."""
     quiet: bool = False
@@ -137,6 +169,17 @@ class JobSettings(BaseSettings):
             if role not in COLUMN_ROLES:
                 raise ValueError(f"{role!r} is not one of {', '.join(COLUMN_ROLES)}")
         return columns
+
+    @model_validator(mode="after")
+    def _has_one_prompt(self) -> Self:
+        for role in {"prompt", "messages", "text"} & self.columns.keys() if self.prompt_format else ():
+            raise ValueError(f"--prompt-format and --columns {role}= each say what is asked. Leave one out.")
+        return self
+
+    @property
+    def model_name(self) -> str:
+        """--model, for messages."""
+        return "a tiny random model" if self.smoke else self.model
 
     @property
     def data_name(self) -> str:
@@ -164,7 +207,21 @@ class JobSettings(BaseSettings):
 
     def recorded(self) -> dict[str, Any]:
         """What settings.yaml holds: all but the settings that say what to do with the run folder and the log."""
-        return self.model_dump(mode="json", exclude={"out", "overwrite", "keep_passed", "dry_run", "verbose", "quiet"})
+        left_out = {"out", "overwrite", "keep_passed", "dry_run", "report_to", "verbose", "quiet"}
+        return self.model_dump(mode="json", exclude=left_out)
+
+
+class SplitSettings(JobSettings):
+    """Of a job that holds rows out."""
+
+    split_from: str | None = Field(None, min_length=1)
+    """A run folder, whose held-out rows of --data are this run's too. Name the run that trained --model."""
+
+    @model_validator(mode="after")
+    def _has_one_split(self) -> Self:
+        if self.split_from and self.eval_data:
+            raise ValueError("--split-from and --eval-data each name the held-out rows. Leave one out.")
+        return self
 
 
 def flag(field: str) -> str:

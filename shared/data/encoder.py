@@ -59,7 +59,7 @@ class Encoder:
         self, tokenizer: Any, vocab_size: int, end_texts: bool = False, options: TemplateOptions | None = None
     ) -> None:
         """With `end_texts`, a whole text gets the end-of-text token."""
-        self._tokenizer, self.vocab_size, self._end_texts = tokenizer, vocab_size, end_texts
+        self.tokenizer, self.vocab_size, self._end_texts = tokenizer, vocab_size, end_texts
         self.options = options or TemplateOptions()
         self.template = Template(tokenizer, self.options)
         self._text = TextTokenizer(tokenizer)
@@ -118,18 +118,21 @@ class Encoder:
             return self._embeddable(self._text.encode(text))
         return self._tokenize(self._specials.guard(text))
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return decode(self.tokenizer, ids)
+
     def reply(self, ids: list[int]) -> Message:
         """An answer that the model wrote, without its stop token, as a turn of the history."""
-        message = self.template.reply(decode(self._tokenizer, ids))
+        message = self.template.reply(decode(self.tokenizer, ids))
         # Where control tokens part the reasoning from the answer, a client sends only the answer back.
         return message | {"content": self._specials.control.split(message["content"])[-1]}
 
     def _check_reply(self, row: Row) -> None:
         """Refuse a row of regenerated.jsonl whose ids do not decode to its `reply`: another tokenizer wrote it."""
-        if not (row.reply and row.answer_ids) or self._tokenizer is None:
+        if not (row.reply and row.answer_ids) or self.tokenizer is None:
             return
         with_and_without_stop = row.answer_ids, row.answer_ids[:-1]
-        texts = [decode(tokenizer, ids) for tokenizer in (self._tokenizer, None) for ids in with_and_without_stop]
+        texts = [decode(tokenizer, ids) for tokenizer in (self.tokenizer, None) for ids in with_and_without_stop]
         if "".join(row.reply.split()) not in ("".join(text.split()) for text in texts):
             raise InputError(
                 f"{row.where} was written with another tokenizer: its reply is {row.reply!r:.60}, and here its ids "
@@ -137,7 +140,7 @@ class Encoder:
             )
 
     def _need_tokenizer(self, where: str) -> None:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise InputError(
                 f"{where} is text, and --model has no tokenizer. Add one to its folder, or give --data as "
                 '{"prompt": [ids], "answer": [ids]} rows.'
@@ -145,25 +148,25 @@ class Encoder:
 
     @cached_property
     def _specials(self) -> SpecialTokens:
-        return SpecialTokens(self._tokenizer, self.template, self.options.specials_as_text)
+        return SpecialTokens(self.tokenizer, self.template, self.options.specials_as_text)
 
     @cached_property
     def _has_spare_tokens(self) -> bool:
-        return bool(max([self._tokenizer.vocab_size - 1, *self._tokenizer.added_tokens_decoder]) >= self.vocab_size)
+        return bool(max([self.tokenizer.vocab_size - 1, *self.tokenizer.added_tokens_decoder]) >= self.vocab_size)
 
     @cached_property
     def _around_text(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after a text."""
-        bare, whole = self._text.encode("a"), self._tokenizer.encode("a")
+        bare, whole = self._text.encode("a"), self.tokenizer.encode("a")
         start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
         return whole[:start], whole[start + len(bare) :]
 
     def _whole_text(self, text: str, ends: bool) -> list[int]:
         """The ids of a text with those around it, except for any that it has already."""
-        (before, after), ids, eos = self._around_text, self.text(text), self._tokenizer.eos_token_id
+        (before, after), ids, eos = self._around_text, self.text(text), self.tokenizer.eos_token_id
         if ids[: len(before)] == before:
             before = []
-        stops = tuple(filter(None, (self._tokenizer.eos_token, self.template.terminator)))
+        stops = tuple(filter(None, (self.tokenizer.eos_token, self.template.terminator)))
         if text.rstrip().endswith(stops) and self._specials.is_formatted_text(text):
             after = []
         elif ends and eos not in (None, *(after or ids)[-1:]):
@@ -173,7 +176,7 @@ class Encoder:
     def _prepare(self, batch: list[tuple[Row, int]]) -> list[Row]:
         self._rendered, texts = {}, []
         for row, characters in batch:
-            if self._tokenizer is not None and characters <= CHUNK:
+            if self.tokenizer is not None and characters <= CHUNK:
                 with suppress(UnusableRowError):  # `encode` raises it again
                     texts += self._texts_of(row)
         self._text.prepare(texts)
@@ -246,7 +249,7 @@ class Encoder:
         """A tokenizer may have special tokens beyond the embedding, as long as no row uses one."""
         if self._has_spare_tokens and max(ids, default=0) >= self.vocab_size:
             raise InputError(
-                f"A row needs {self._tokenizer.decode([max(ids)])}, the token id {max(ids)}, and the model has "
+                f"A row needs {self.tokenizer.decode([max(ids)])}, the token id {max(ids)}, and the model has "
                 f"{self.vocab_size} tokens. Use the tokenizer and the template that the model was trained with."
             )
         return ids

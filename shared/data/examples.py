@@ -41,6 +41,10 @@ class Example(NamedTuple):
         return self.prompt if len(self.prompt) > 1 else self.ids[:32]
 
     @property
+    def first_answer(self) -> list[int]:
+        return self.ids[len(self.prompt) : self.answer_ends[0] + 1] if self.has_answer else []
+
+    @property
     def trained_tokens(self) -> int:
         return sum(self.is_answer[1:])
 

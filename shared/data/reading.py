@@ -1,20 +1,24 @@
 """A source's records as rows, with each that is lost counted, and the refusal of a source that gives none."""
 
 import json
-from collections.abc import Iterator
+import string
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from shared.config.settings import format_columns
 from shared.data.marks import as_flag
-from shared.data.rows import Row, RowCounts, UnusableRowError
+from shared.data.rows import Record, Row, RowCounts, UnusableRowError
 from shared.data.shapes import UnknownShapeError, has_rejected_answer, to_rows
 from shared.data.sources import Source
-from shared.data.values import normal_key, present_fields
+from shared.data.values import as_text, check_nesting, normal_key, present_fields
 from shared.errors import InputError, did_you_mean
-from shared.logs import track
+from shared.logs import logger, track
 
 _UNKNOWN_ROWS_TO_REFUSE = 100
 _CLASS_NAME_WORDS = 2
+_FORMATTED = "formatted prompt"
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
 
@@ -25,16 +29,19 @@ def read_rows(source: Source, columns: dict[str, str], counts: RowCounts) -> Ite
 
 def read_serialised_rows(source: Source, columns: dict[str, str], counts: RowCounts) -> Iterator[tuple[Row, bytes]]:
     """As `read_rows`, with each row's content as JSON."""
-    usable, unknown, first_unknown, unseen = 0, 0, None, dict(columns)
+    formatted = format_columns(source.prompt_format)
+    unseen = {f"--columns {role}={name}": name for role, name in columns.items()}
+    unseen |= {f"--prompt-format has {{{name}}}": name for name in formatted}
+    usable, unknown, first_unknown, own_systems = 0, 0, None, 0
     first_keys: list[Any] = []
     label_rates_answers = cache(partial(_label_rates_answers, source, columns))
-    for record in track(source.records(columns), "Reading rows"):
+    for record in track(_records(source, columns), "Reading rows"):
         if unseen:
             first_keys = first_keys or _keys(record.value)
             names = set(map(normal_key, _keys(record.value)))
-            unseen = {role: name for role, name in unseen.items() if normal_key(name) not in names}
+            unseen = {given: name for given, name in unseen.items() if normal_key(name) not in names}
         try:
-            rows = list(to_rows(record, columns, label_rates_answers))
+            rows = _rows(record, source, columns, label_rates_answers)
         except UnusableRowError as error:
             counts.rows += 1
             counts.drop_unread(error, record.where)
@@ -49,6 +56,9 @@ def read_serialised_rows(source: Source, columns: dict[str, str], counts: RowCou
         if has_rejected_answer(record):
             counts.cut("its rejected answer is not trained", record.where)
         for row in rows:
+            if source.system and row.messages:
+                own_systems += row.messages[0]["role"] == "system"
+                row = with_system(row, source.system)
             try:
                 body = _to_json(row.content).encode()
             except UnicodeEncodeError:  # JSON allows lone surrogates, and no tokenizer takes them
@@ -58,9 +68,9 @@ def read_serialised_rows(source: Source, columns: dict[str, str], counts: RowCou
             yield row, body
     if first_unknown and not usable and not isinstance(first_unknown.value, dict):
         raise InputError(f"{first_unknown.where} has no columns for --columns to name. Leave out --columns.")
-    for role, name in unseen.items() if counts.rows else ():
+    for given, name in unseen.items() if counts.rows else ():
         raise InputError(
-            f"--columns {role}={name}: no row of {source.name} has such a column. "
+            f"{given}: no row of {source.name} has such a column. "
             f"Name one of those that it has, such as {first_keys!s:.200}.{did_you_mean(name, map(str, first_keys))}"
         )
     if first_unknown and not usable:
@@ -70,6 +80,50 @@ def read_serialised_rows(source: Source, columns: dict[str, str], counts: RowCou
         )
     if not usable:
         raise InputError(f"{source.name} has no usable rows. {'; '.join(counts.lines()) or 'It is empty'}.")
+    if own_systems:
+        logger.warning(f"{own_systems:,} rows of {source.name} keep their own system prompt, in place of --system.")
+
+
+def with_system(row: Row, system: str | None) -> Row:
+    """A chat with this system prompt, unless it has its own."""
+    if not (system and row.messages) or row.messages[0]["role"] == "system":
+        return row
+    return replace(row, messages=[{"role": "system", "content": system}, *row.messages])
+
+
+def _records(source: Source, columns: dict[str, str]) -> Iterator[Record]:
+    """The columns of --prompt-format tell a table's header as those of --columns do."""
+    formatted = format_columns(source.prompt_format)
+    return source.records(
+        columns | {name: name for name in formatted} | {"prompt": formatted[0]} if formatted else columns
+    )
+
+
+def _rows(
+    record: Record, source: Source, columns: dict[str, str], label_rates_answers: Callable[[], bool] = lambda: False
+) -> list[Row]:
+    if source.prompt_format and isinstance(record.value, dict):
+        record, columns = _with_prompt(record, source.prompt_format, columns), columns | {"prompt": _FORMATTED}
+    elif source.prompt_format:
+        raise UnusableRowError("it has no columns for --prompt-format")
+    return list(to_rows(record, columns, label_rates_answers))
+
+
+def _with_prompt(record: Record, prompt_format: str, columns: dict[str, str]) -> Record:
+    """Put the prompt in the place of the columns that it is made of. An empty one adds nothing."""
+    check_nesting(record.value)
+    fields, used = present_fields(record.value), set(map(normal_key, format_columns(prompt_format)))
+    if used.isdisjoint(fields):
+        raise UnusableRowError("the columns of --prompt-format are empty")
+    parts = string.Formatter().parse(prompt_format)
+    prompt = "".join(text + (_cell(fields.get(normal_key(name))) if name else "") for text, name, _, _ in parts)
+    used -= set(map(normal_key, columns.values()))
+    rest = {key: value for key, value in record.value.items() if normal_key(key) not in used}
+    return record._replace(value=rest | {_FORMATTED: prompt})
+
+
+def _cell(value: Any) -> str:
+    return _to_json(value) if isinstance(value, list | dict) else as_text(value)
 
 
 def _keys(value: Any) -> list[Any]:
@@ -81,10 +135,10 @@ def _keys(value: Any) -> list[Any]:
 
 
 def _labelled_answers(source: Source, columns: dict[str, str]) -> Iterator[tuple[Any, str]]:
-    for record in source.records(columns):
+    for record in _records(source, columns):
         try:
             label = present_fields(record.value).get("label") if isinstance(record.value, dict) else None
-            answers = [row.last_answer for row in to_rows(record, columns)]
+            answers = [row.last_answer for row in _rows(record, source, columns)]
         except UnusableRowError:
             continue
         for answer in filter(None, answers) if label is not None else ():

@@ -12,6 +12,13 @@ _OTHER_MARKS = {
     "<|START_THINKING|>": "<|END_THINKING|>",
     "<|channel>thought": "<channel|>",
 }
+_ENDS = (*_OTHER_MARKS.values(), "<|channel|>final<|message|>")
+_ANY_END = re.compile("|".join([_TAG.pattern.replace("</?(", "</(?:"), *map(re.escape, _ENDS)]))
+
+
+def without_reasoning(text: str) -> str:
+    """What follows the reasoning in an answer, whichever model's marks that has."""
+    return _ANY_END.split(text)[-1].strip()
 
 
 class ReasoningMarks(NamedTuple):

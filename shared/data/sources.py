@@ -1,11 +1,11 @@
 """What `--data` names: files, folders, globs and hub data sets."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from shared.config.settings import Sources
+from shared.config.settings import JobSettings, Sources
 from shared.data.folders import folder_files, glob_files
 from shared.data.hub import hub_commit, hub_records, is_hub_name
 from shared.data.records import SUFFIXES, read_records
@@ -25,6 +25,11 @@ class Source:
     files: tuple[Path, ...] = ()
     commits: dict[str, str] = field(default_factory=dict)  # of each hub data set, by its name
     left_out: tuple[Path, ...] = ()  # of its folders and globs
+    prompt_format: str | None = None
+    system: str | None = None  # for the rows that have none
+
+    def prompted(self, settings: JobSettings) -> "Source":
+        return replace(self, prompt_format=settings.prompt_format, system=settings.system)
 
     def digests(self) -> dict[str, str]:
         return file_digests(self.files) | self.commits
@@ -77,7 +82,7 @@ def find_input(spec: RunSpec[Any], setting: str) -> Source:
     """The data that a setting names. The run keeps to the commits at which its hub data sets are first found."""
     source = find_source(spec.pinned(setting), held_out=setting != "data")
     spec.commits |= {key: source.commits[name] for key, name in spec.names(setting).items() if name in source.commits}
-    return source
+    return source.prompted(spec.settings) if setting in ("data", "eval_data") else source
 
 
 def find_source_or_sample(spec: RunSpec[Any], setting: str, sample: str) -> Source:
@@ -85,7 +90,8 @@ def find_source_or_sample(spec: RunSpec[Any], setting: str, sample: str) -> Sour
     if getattr(spec.settings, setting):
         return find_input(spec, setting)
     path = spec.built_in.file(setting, SAMPLES / sample)
-    return Source(str(path), (path,))
+    source = Source(str(path), (path,))
+    return source.prompted(spec.settings) if setting == "data" else source
 
 
 def data_digests(given: Sources, held_out: bool = False) -> dict[str, str]:

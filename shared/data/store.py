@@ -10,6 +10,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
+from shared.data.labels import MOST_LABELS, answer_of, are_labels, as_label
 from shared.data.reading import read_serialised_rows
 from shared.data.rows import ALSO_HELD_OUT, REPEATED, Message, Row, RowCounts
 from shared.data.sources import Source
@@ -18,6 +19,7 @@ from shared.logs import track
 
 # A prompt is common in more than a tenth of the rows, or more than 100 of them, but never in 4 or fewer.
 _COMMON_SHARE, _COMMON_ROWS, _NEVER_COMMON_ROWS = 0.1, 100, 4
+_SAMPLE_ROWS = 1000
 _LARGE_GROUP = 3  # times the mean
 _to_sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False, default=str).encode
 
@@ -46,6 +48,7 @@ class RowStore:
     def __init__(self, source: Source, columns: dict[str, str], by_first_turn: bool = False) -> None:
         """With `by_first_turn`, the question is the first user turn even where that is common."""
         self.source, self.counts, self.by_first_turn = source, RowCounts(), by_first_turn
+        self.labels: list[str] = []  # those that `find_classes` has found
         self._common: set[bytes] = set()
         self._database = sqlite3.connect("")  # SQLite's own temporary file, deleted on closing
         self._database.execute("CREATE TABLE rows (question BLOB, digest BLOB, location BLOB, body BLOB)")
@@ -116,21 +119,53 @@ class RowStore:
     def questions(self) -> int:
         return int(self._database.execute("SELECT COUNT(DISTINCT question) FROM rows").fetchone()[0])
 
-    def question_digests(self) -> Iterator[str]:
-        """Yield the questions' digests in rising order. Questions may be taken meanwhile.
+    def sample(self) -> list[Row]:
+        """Some rows that stand for all. They do not depend on the order of the file."""
+        query = "SELECT location, body FROM rows ORDER BY question, digest LIMIT ?"
+        return [_row(*each) for each in self._database.execute(query, (_SAMPLE_ROWS,))]
+
+    def in_file_order(self) -> Iterator[tuple[str, Row]]:
+        """Yield each row with the digest of its question."""
+        for question, *row in self._database.execute("SELECT question, location, body FROM rows ORDER BY rowid"):
+            yield question.hex(), _row(*row)
+
+    def find_classes(self, are_stated: bool) -> None:
+        """Note each question's class, if the answers look like labels or are stated to be."""
+        if not (are_stated or are_labels(list(map(answer_of, self.sample())))):
+            return
+        self._database.execute("CREATE TABLE classes (question TEXT PRIMARY KEY, label TEXT)")
+        labels = ((question, as_label(answer_of(row))) for question, row in self.in_file_order())
+        upsert = "INSERT INTO classes VALUES (?, ?) ON CONFLICT DO UPDATE SET label = MIN(label, excluded.label)"
+        self._database.executemany(upsert, track(labels, "Finding the classes"))
+        by_size = "SELECT label FROM classes GROUP BY label ORDER BY COUNT(*) DESC, label LIMIT ?"
+        self.labels = [label for (label,) in self._database.execute(by_size, (10 * MOST_LABELS,))]
+
+    def question_digests(self, by_class: bool = False) -> Iterator[str]:
+        """Yield the questions' digests in rising order, or `by_class` if there are any. Some may be taken meanwhile.
 
         Common prompts and others with many rows come last, the smallest first, because they would swell a part.
         """
         most = _LARGE_GROUP * self.size() / max(1, self.questions())
         late = set() if self.by_first_turn else {*self._groups("HAVING COUNT(*) > ?", most), *self._common}
-        following = "SELECT MIN(question) FROM rows WHERE question > ?"
-        question = self._database.execute(following, (b"",)).fetchone()[0]
-        while question:
+        for question in self._by_class() if by_class and self.labels else self._by_digest():
             if question not in late:
                 yield question.hex()
-            question = self._database.execute(following, (question,)).fetchone()[0]
         by_size = sorted((self._size_of(question), question) for question in late)
         yield from (question.hex() for size, question in by_size if size)
+
+    def _by_digest(self) -> Iterator[bytes]:
+        following, question = "SELECT MIN(question) FROM rows WHERE question > ?", b""
+        while question := self._database.execute(following, (question,)).fetchone()[0]:
+            yield question
+
+    def _by_class(self) -> Iterator[bytes]:
+        """One question of each class, and then each class by its share. Its last question comes last, to be trained."""
+        query = """SELECT question FROM (
+            SELECT question, ROW_NUMBER() OVER (PARTITION BY label ORDER BY question) AS rank,
+            COUNT(*) OVER (PARTITION BY label) AS size FROM classes)
+            ORDER BY rank = size, (rank - 1.0) / size, size DESC, question"""
+        questions = (bytes.fromhex(question) for (question,) in self._database.execute(query))
+        return filter(self._size_of, questions)
 
     def _size_of(self, question: bytes) -> int:
         return int(self._database.execute("SELECT COUNT(*) FROM rows WHERE question = ?", (question,)).fetchone()[0])

@@ -50,12 +50,16 @@ class TemplateOptions:
 
     @classmethod
     def of_run(cls, spec: RunSpec[Any], tokenizer: Any) -> "TemplateOptions":
-        """A run keeps the date on which it began."""
-        now = datetime.now().isoformat(timespec="seconds")
-        if "strftime_now" in str(getattr(tokenizer, "chat_template", None)):
-            now = spec.built_in.value("template_date", now)
+        prints_date = "strftime_now" in str(getattr(tokenizer, "chat_template", None))
         as_text = spec.built_in.values.get("specials_as_text", False)
-        return cls(spec.settings.template_kwargs, datetime.fromisoformat(now), as_text)
+        return cls(spec.settings.template_kwargs, cls.date_of_run(spec) if prints_date else datetime.now(), as_text)
+
+    @staticmethod
+    def date_of_run(spec: RunSpec[Any]) -> datetime:
+        """A run keeps the date on which it began."""
+        return datetime.fromisoformat(
+            spec.built_in.value("template_date", datetime.now().isoformat(timespec="seconds"))
+        )
 
 
 def _respelt(message: Message, arguments_as_text: bool, null_content: bool) -> Message:
@@ -79,6 +83,7 @@ class Template:
         self._render = Renderer(tokenizer, ALPACA_TEMPLATE, options.now).render
         self._keeps: dict[str, bool] = {}
         own = getattr(tokenizer, "chat_template", None) or ALPACA_TEMPLATE
+        self.is_own = own is not ALPACA_TEMPLATE
         self.source: str = "\n".join(own.values()) if isinstance(own, dict) else own
         self.marks = ReasoningMarks.of(self.source)
         self.check_switches(options.switches, "--chat-template-kwargs")

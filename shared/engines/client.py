@@ -6,7 +6,7 @@ import queue
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from shared.engines.settings import API_KEY_VARIABLE, EngineSettings
+from shared.engines.settings import API_KEY_VARIABLE, ServerSettings
 from shared.errors import InputError, OutsideError
 from shared.files import read_text
 from shared.logs import logger
@@ -73,7 +73,7 @@ def _retry_after(headers: httpx.Headers) -> float:
     return 0
 
 
-def api_key(settings: EngineSettings) -> str:
+def api_key(settings: ServerSettings) -> str:
     key = os.environ.get(API_KEY_VARIABLE, "")
     if settings.api_key_file:
         try:
@@ -130,6 +130,23 @@ class Client:
         except httpx.HTTPError as error:
             kind = NotListeningError if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) else RequestError
             raise kind(f"{where} did not answer ({type(error).__name__})") from None
+        return self._document(reply, text, where)
+
+    def events(self, route: str, body: Any) -> Iterator[Any]:
+        """Yield the server-sent events of a streamed reply, or the whole reply if the server does not stream."""
+        where, timeout = f"{self.url}{route}", httpx.Timeout(self._seconds, connect=10)
+        try:
+            with self._http.stream("POST", self._address + route, json=body, timeout=timeout) as reply:
+                if "event-stream" not in reply.headers.get("Content-Type", ""):
+                    yield self._document(reply, "".join(reply.iter_text()), where)
+                    return
+                for line in reply.iter_lines():
+                    if line.startswith("data:") and line[5:].strip() != "[DONE]":
+                        yield self._document(reply, line[5:], where)
+        except httpx.HTTPError as error:
+            raise RequestError(f"{where} did not answer ({type(error).__name__})") from None
+
+    def _document(self, reply: httpx.Response, text: str, where: str) -> Any:
         status, retry_after = reply.status_code, _retry_after(reply.headers)
         if status in (401, 403):
             raise (ForbiddenError if status == 403 else InputError)(
@@ -178,7 +195,7 @@ class Client:
         return text.strip()[:300]
 
 
-def connect(settings: EngineSettings, url: str, key_file: str | Path | None = None) -> Client:
+def connect(settings: ServerSettings, url: str, key_file: str | Path | None = None) -> Client:
     """A client with the user's API key, or with that in `key_file` for an engine that a job has started."""
     key = read_text(Path(key_file)) if key_file else api_key(settings)
     return Client(url, key, 60 * settings.request_minutes)

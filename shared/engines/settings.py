@@ -12,33 +12,46 @@ from shared.redaction import HIDDEN_PATH, holds_secret, public_url
 API_KEY_VARIABLE = "STROP_API_KEY"
 
 
-class EngineSettings(JobSettings):
+def check_url(address: str, flag: str) -> None:
+    try:
+        url = urlsplit(address)
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError(f"{flag} is not a URL such as http://127.0.0.1:30000.")
+    if set(address) & set("@?#"):
+        raise ValueError(f"{flag} is recorded, so it takes no password, query or #. Use {API_KEY_VARIABLE}.")
+    if url.path == HIDDEN_PATH:
+        raise ValueError(f"The path of {flag} was not recorded, as it may hold a key. Give {flag} again.")
+
+
+class ServerSettings(JobSettings):
+    HEADING = "server"
+
     server: str | None = Field(None, min_length=1)
     """The URL of a running engine, such as http://127.0.0.1:30000."""
     api_key_file: str | None = Field(None, min_length=1)
     """A file with that engine's API key. Default: the variable STROP_API_KEY."""
-    engine_args: str = ""
-    """More arguments for an engine that the job starts, as in a shell: --engine-args='--mem-fraction-static 0.8'."""
-    start_minutes: float = Field(30, gt=0)
-    """How long an engine may take to get ready."""
     request_minutes: float = Field(15, gt=0)
     """How long one request may take, to the last byte of its reply."""
 
     # These check the whole model and not a field, because a field's error would quote its value.
     @model_validator(mode="after")
     def _plain_url(self) -> Self:
-        try:
-            url = urlsplit(self.server or "http://localhost")
-            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
-        except ValueError:
-            valid = False
-        if not valid:
-            raise ValueError("--server is not a URL such as http://127.0.0.1:30000.")
-        if set(self.server or "") & set("@?#"):
-            raise ValueError(f"--server is recorded, so it takes no password, query or #. Use {API_KEY_VARIABLE}.")
-        if url.path == HIDDEN_PATH:
-            raise ValueError("The path of --server was not recorded, as it may hold a key. Give --server again.")
+        if self.server:
+            check_url(self.server, "--server")
         return self
+
+    def recorded(self) -> dict[str, Any]:
+        return super().recorded() | {"server": self.server and public_url(self.server)}
+
+
+class EngineSettings(ServerSettings):
+    engine_args: str = ""
+    """More arguments for an engine that the job starts, as in a shell: --engine-args='--mem-fraction-static 0.8'."""
+    start_minutes: float = Field(30, gt=0)
+    """How long an engine may take to get ready."""
 
     @model_validator(mode="after")
     def _plain_arguments(self) -> Self:
@@ -56,9 +69,6 @@ class EngineSettings(JobSettings):
         if words and self.server:
             raise ValueError("--engine-args is for an engine that the job starts. Leave out that or --server.")
         return self
-
-    def recorded(self) -> dict[str, Any]:
-        return super().recorded() | {"server": self.server and public_url(self.server)}
 
     def engine_to_start(self) -> str | None:
         """The engine that Make installs before the job runs."""

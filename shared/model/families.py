@@ -12,6 +12,7 @@ DRAFTER_ENGINES = ("SGLang", "vLLM", "llama.cpp")
 class Family:
     plain_head: bool = False  # the logits are the head's output, neither scaled, capped nor biased
     packs: bool = False  # attention alone mixes tokens, so rows can share one flat batch
+    gguf: bool = False  # qat's file of it is tested in llama.cpp
     live: bool = False  # live knows how the engines lay out its weights
     split_cache: bool = False  # bench's cache implements its attention
     # Engines that serve a drafter for it, and those that refuse to, as read in SGLang 0.5.23, vLLM 0.33.0 and
@@ -23,24 +24,25 @@ class Family:
 _ATTENTION_ONLY: dict[str, Any] = {"plain_head": True, "packs": True}
 _SGLANG_ONLY = Family(drafter_in=("SGLang",))
 FAMILIES = {  # by model_type
-    "llama": Family(**_ATTENTION_ONLY, live=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
-    "mistral": Family(**_ATTENTION_ONLY, split_cache=True, drafter_in=DRAFTER_ENGINES),
-    "phi3": Family(**_ATTENTION_ONLY, split_cache=True, drafter_in=("SGLang",)),
+    "llama": Family(**_ATTENTION_ONLY, gguf=True, live=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
+    "mistral": Family(**_ATTENTION_ONLY, gguf=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
+    "phi3": Family(**_ATTENTION_ONLY, gguf=True, split_cache=True, drafter_in=("SGLang",)),
     "qwen2": Family(
         **_ATTENTION_ONLY,
+        gguf=True,
         live=True,
         split_cache=True,
         drafter_in=("vLLM",),
         no_drafter_in=("SGLang", "llama.cpp"),
     ),
-    "qwen3": Family(**_ATTENTION_ONLY, live=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
-    "qwen3_5_text": Family(plain_head=True, live=True, drafter_in=("SGLang", "llama.cpp")),
+    "qwen3": Family(**_ATTENTION_ONLY, gguf=True, live=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
+    "qwen3_5_text": Family(plain_head=True, gguf=True, live=True, drafter_in=("SGLang", "llama.cpp")),
     "smollm3": Family(**_ATTENTION_ONLY),
     "gemma4_text": Family(drafter_in=("SGLang", "llama.cpp")),
+    **dict.fromkeys(("gemma3_text", "granite", "granitemoehybrid", "gpt_neox", "mixtral", "phi"), Family(gguf=True)),
+    "qwen3_moe": Family(gguf=True, drafter_in=("SGLang",)),
     **dict.fromkeys(("gpt_oss", "kimi_k2"), Family(drafter_in=("SGLang", "vLLM"))),
-    **dict.fromkeys(
-        ("qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "deepseek_v2", "deepseek_v3", "lfm2"), _SGLANG_ONLY
-    ),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_moe_text", "deepseek_v2", "deepseek_v3", "lfm2"), _SGLANG_ONLY),
 }
 
 
@@ -62,11 +64,21 @@ def require_feature(config: Any, feature: str, job: str) -> None:
 
 
 def markdown_table() -> str:
-    rows = [["`model_type`", "`sft`", "`live`", "`bench`", "a drafter is served by"], ["---"] * 5]
+    rows = [["`model_type`", "`sft`", "`qat`", "`eval`", "`live`", "`bench`", "a drafter is served by"], ["---"] * 7]
     for name, family in [*FAMILIES.items(), ("any other", Family())]:
         sft = "flat batches" if family.packs else "one row a pass" if family.plain_head else "the model's own head"
         live, bench = ("yes" if feature else "no" for feature in (family.live, family.split_cache))
-        rows.append([name, sft, live, bench, ", ".join(family.drafter_in) or "not known"])
+        rows.append(
+            [
+                name,
+                sft,
+                "yes" if family.gguf else "untested",
+                "yes",
+                live,
+                bench,
+                ", ".join(family.drafter_in) or "not known",
+            ]
+        )
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

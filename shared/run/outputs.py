@@ -7,7 +7,7 @@ from shared.errors import InputError, defer_signals
 from shared.files import remove
 from shared.run import built_in
 from shared.run.migrations import open_stored_run
-from shared.run.record import RECORD, StoredRun, files_within
+from shared.run.record import ANY_FILE, RECORD, StoredRun, files_within
 
 REPLACEMENT = "replacement"  # where --overwrite keeps the new run until it has passed
 _PASSED_REPLACEMENT = ".replacing"
@@ -63,6 +63,15 @@ def publish(folder: Path, name: str, candidate: Path) -> Path:
     stored.record.written[name] = files_within(candidate)
     stored.record.write(folder)
     return candidate.replace(folder / name)
+
+
+def own_folder(folder: Path, name: str) -> None:
+    """Make a folder for other programs to write to. All in it counts as the run's."""
+    stored = _run_in(folder)
+    check_owned(stored, [name])
+    stored.record.written[name] = [ANY_FILE]
+    stored.record.write(folder)
+    (folder / name).mkdir(exist_ok=True)
 
 
 def withdraw(folder: Path, name: str, candidate: Path) -> Path:

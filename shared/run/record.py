@@ -9,6 +9,7 @@ from shared.files import read_json_or_empty, suffix_of, write_json
 from shared.run import built_in
 
 RECORD, RUN_FORMAT = "run.json", 3
+ANY_FILE = "*"  # in place of the files within an output
 ROLLBACK = "checkpoint/before"  # live's weights from before its run
 Digests = dict[str, str]  # of one input: each file's SHA-256 by its path, or a hub revision by its name
 # From the digests of the questions that are left, and their number: those to try in order, and how many to take.
@@ -67,8 +68,8 @@ class StoredRun:
 
     def foreign_files(self, output: str) -> list[Path]:
         """What others have put into an output that is a folder."""
-        path = self.folder / output
-        return [path / file for file in files_within(path) if file not in self.record.written[output]]
+        path, own = self.folder / output, self.record.written[output]
+        return [] if ANY_FILE in own else [path / file for file in files_within(path) if file not in own]
 
     def built_in_files(self) -> dict[str, Path]:
         return {path.stem: path for path in (self.folder / built_in.FOLDER).glob("*")}

@@ -3,18 +3,20 @@
 import json
 import shutil
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shared.errors import EXIT_CHECK
-from shared.files import apply_umask, remove, sha256, write_text
+from shared.files import CARD, apply_umask, remove, sha256, write_text
 from shared.logs import logger
+from shared.run import trackers
 from shared.run.folder import claim, link_latest
 from shared.run.identity import RunSpec
-from shared.run.outputs import publish, replace_run
+from shared.run.model_card import model_card
+from shared.run.outputs import own_folder, publish, replace_run
 from shared.run.report import Report, environment, json_safe, print_summary, show, write_report
 
 
@@ -25,6 +27,7 @@ class Run:
     folder: Path
     writes_log: bool = True  # of several ranks, only the first does
     replaces: Path | None = None  # the run whose place this one takes if it passes
+    end_tracking: Callable[[dict[str, Any]], None] = lambda _: None
     _started: float = field(default_factory=time.monotonic)
 
     @property
@@ -71,17 +74,27 @@ class Run:
     def _tidy_log(self) -> None:
         write_text(self.folder / "metrics.jsonl", "".join(json.dumps(entry) + "\n" for entry in self.history()))
 
+    def _add_model_card(self, report: Report, name: str, candidate: Path) -> None:
+        """Within a model's folder, and beside a GGUF file."""
+        if candidate.suffix == ".gguf":
+            write_text(self.checkpoint / CARD, model_card(self.spec, report, name))
+            publish(self.folder, CARD, self.checkpoint / CARD)
+        elif any(candidate.glob("*config.json")):
+            write_text(candidate / CARD, model_card(self.spec, report, name))
+
     def finish(self, report: Report, outputs: dict[str, Path], sound: Collection[str] = ()) -> int:
         """Give the outputs their final names if the checks passed, write the report, and return the exit code.
 
         `sound` names the outputs that no failed check concerns.
         """
-        published = {}
+        published, settings = {}, self.spec.settings
+        report.subject = report.subject or settings.SUBJECT.format(model=settings.model_name, data=settings.data_name)
         if outputs:
             apply_umask(self.checkpoint)
         for name, candidate in outputs.items():
             if report.passed or name in sound:
                 if candidate != self.folder / name:
+                    self._add_model_card(report, name, candidate)
                     publish(self.folder, name, candidate)
                 published[name] = sha256(self.folder / name)
             else:
@@ -98,6 +111,7 @@ class Run:
             "inputs": self.spec.digests_by_path(),
             "outputs": published,
         }
+        self.end_tracking(json_safe(report.metrics))
         self._tidy_log()
         write_report(self.folder, report, heading)
         shutil.rmtree(self.cache, ignore_errors=True)
@@ -123,7 +137,13 @@ def open_run(spec: RunSpec[Any], hardware: str, outputs: Collection[str]) -> Ite
                 remove(path)
             run.cache.mkdir(parents=True, exist_ok=True)
         run._tidy_log()
-        yield run
+        names = trackers.installed(spec.settings.report_to)
+        if not names or spec.settings.dry_run:
+            yield run
+            return
+        own_folder(folder, trackers.FOLDER)
+        with trackers.tracking(names, folder, f"{spec.job}-{final.resolve().name}") as run.end_tracking:
+            yield run
 
 
 def finish_dry_run(spec: RunSpec[Any], hardware: str, report: Report) -> int:

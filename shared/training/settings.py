@@ -13,6 +13,7 @@ DEFAULT_PORT = 29500
 
 
 class DistributedSettings(JobSettings):
+    HEADING = "several GPUs"
     FREE_TO_CHANGE = (*JobSettings.FREE_TO_CHANGE, "gpus", "nodes")
 
     gpus: int = Field(1, ge=1, le=64)
@@ -63,6 +64,7 @@ def flags_from_torchrun() -> list[str]:
 
 
 class TrainingSettings(DistributedSettings):
+    HEADING = "training"
     FREE_TO_CHANGE = (
         *DistributedSettings.FREE_TO_CHANGE,
         *("sharding", "save_minutes", "save_every", "batch_tokens", "recompute"),

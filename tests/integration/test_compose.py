@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs.__main__ import job_names, settings_class
+from jobs import job_names, settings_class
 from shared.config.parsing import parse_settings
 from tests.helpers import ROOT
 from tests.integration.programs import COMPOSE_FILES, compose_services, run
@@ -20,7 +20,7 @@ def test_actionlint(programs):
 @pytest.mark.parametrize("flavour", COMPOSE_FILES)
 def test_each_service_runs_its_job_on_the_right_hardware(programs, flavour, monkeypatch):
     services = compose_services(programs, flavour, HF_TOKEN="hf_example")
-    assert sorted(services) == job_names()
+    assert sorted(services) == sorted([*job_names(), "pipeline"])
     for job, service in services.items():
         # With the job's name in the entry point, flags after the service name add to it.
         assert service["entrypoint"] == ["strop-entrypoint", job]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from jobs.__main__ import job_names, settings_class
+from jobs import job_names, settings_class
 from shared.config.parsing import parse_settings
 from tests.helpers import ROOT, make, wait_for
 from tests.integration.cluster import Namespace, control_plane

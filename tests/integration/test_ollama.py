@@ -81,7 +81,7 @@ def published(tmp_path_factory):
         "device": "cpu",
     }
     assert strop("qat", model=INSTRUCT, format="q4_k_m", out=folder, **small) == 0
-    return folder, *map(str.strip, report_of(folder)["notes"][-1].splitlines()[1:])
+    return folder, *(report_of(folder)["commands"][f"Run it in {name}"] for name in ("llama.cpp", "Ollama"))
 
 
 def ask(post, name, chat, **more):

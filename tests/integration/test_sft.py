@@ -47,9 +47,9 @@ def test_the_default_run_teaches_the_samples_form_of_answer(tmp_path):
     assert strop("sft", out=tmp_path, samples=4, sample_tokens=64) == 0
     report = report_of(tmp_path)
     assert set(statuses(tmp_path).values()) == {"passed"}
-    answers = next(table for table in report["tables"] if "answers" in table["title"])["rows"]
-    assert sum(after.startswith("In short:") for _, _, after in answers) >= 3
-    assert not any(before.startswith("In short:") for _, before, _ in answers)
+    answers = next(table for table in report["tables"] if "Greedy answers" in table["title"])["rows"]
+    assert sum(after.startswith("In short:") for *_, after in answers) >= 3
+    assert not any(before.startswith("In short:") for *_, before, _ in answers)
 
 
 @pytest.mark.parametrize(("name", "untrained"), [(BASE, [1, 2]), (INSTRUCT, [])])

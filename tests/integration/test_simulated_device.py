@@ -80,7 +80,10 @@ def test_a_layer_of_27b_is_rounded_in_thousands_of_launches(simulate):
 
 @pytest.mark.parametrize(
     "chosen",
-    ["test_tuned.py", *in_release("test_sft.py", "test_draft.py", "test_qat.py", "test_bench.py", "test_live.py")],
+    [
+        "test_tuned.py",
+        *in_release("test_sft.py", "test_draft.py", "test_qat.py", "test_bench.py", "test_live.py", "test_eval.py"),
+    ],
 )
 def test_the_gpu_tests_pass(simulate, tmp_path, chosen):
     # The estimate's test takes a model that is too large to simulate.
@@ -89,11 +92,11 @@ def test_the_gpu_tests_pass(simulate, tmp_path, chosen):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("name", ["sft", "draft", "qat", "live", "bench"])
+@pytest.mark.parametrize("name", ["sft", "draft", "qat", "live", "bench", "eval"])
 @pytest.mark.parametrize("tuned", [True, False])
 def test_every_smoke_run_passes(simulate, tmp_path, name, tuned):
     simulate("jobs", name, *flags(smoke=True, compile=tuned, out=tmp_path / "run"))
-    assert ("tuned" in report_of(tmp_path / "run")["metrics"]) == tuned
+    assert ("tuned" in report_of(tmp_path / "run")["metrics"]) == (tuned and name != "eval")
 
 
 @pytest.mark.release

@@ -294,7 +294,7 @@ def test_a_run_of_format_2_keeps_the_rules_that_it_began_with(recording):
     record, made = json.loads((folder / "run.json").read_text()), sha256(folder / "model.gguf")
     del record["written"], record["commits"], record["built_in"]["rotate"], record["settings"]["max_unusable"]
     write_rows(folder / "run.json", [record | {"format": 2, "defaults": record["defaults"][:-1]}])
-    for name in ("report.json", "model.gguf"):
+    for name in ("report.json", "model.gguf", "README.md"):
         (folder / name).unlink()
     assert recording.repeat("qat.layers") == 0 and sha256(folder / "model.gguf") == made
 

@@ -1,1 +1,1 @@
-from tests.integration.conftest import cache, debian_tools, programs  # noqa: F401
+from tests.integration.conftest import cache, debian_tools, llama_cpp_programs, ollama_programs, programs  # noqa: F401

@@ -1,7 +1,7 @@
 """Every command in the README and the docs, as a shell reads it.
 
 Those that take a CPU no more than a few minutes run as they stand, on the real model. The other commands of a job run
-with --dry-run, and a tiny model stands in for a large one.
+with --dry-run, and a tiny model stands in for a large one. The walk-through has a test of its own.
 """
 
 import os
@@ -13,23 +13,25 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from jobs.__main__ import job_names, main
+from jobs import job_names
+from jobs.__main__ import main
+from jobs.pipeline_steps import plan
 from shared.data.sources import SAMPLES
 from shared.model.tiny import save_tiny_model
 from tests.helpers import QUICK_BENCH, QUICK_DRAFT, ROOT, flags, make, report_of, strop
 from tests.servers import FaultyEngine, serving
 from tools import launch, pipeline
 
-PROGRAMS = ("make", "strop", "docker", "kubectl", "pip", "python", "vllm")
+PROGRAMS = ("make", "strop", "docker", "kubectl", "pip", "python", "vllm", ".venv/bin/python")
 IN_FULL = (
     "strop sft --data data/chats.jsonl --lora-rank 16",
     "strop sft --smoke --device cpu --gpus 2",
     "make qat STUDENT=data/old.gguf CONVERT=1 FORMAT=q2_0",
 )
-# These start no job. test_install.py, test_images.py, test_estimates.py and the integration tests of Kubernetes and
-# live run their like, and docs/untested.md names those that need a Docker engine.
+# These start no job. test_install.py, test_images.py, test_estimates.py and the integration tests of Kubernetes,
+# live and the simulated device run their like, and docs/untested.md names those that need a Docker engine.
 ELSEWHERE = ("pip install", "kubectl", "python -m sglang", "vllm serve", "python -m benchmarks.memory")
-ELSEWHERE += ("docker build", "docker run", "docker compose build")
+ELSEWHERE += ("docker build", "docker run", "docker compose build", ".venv/bin/python tests/simulated_device.py")
 SERVER, LARGE_MODEL = "http://127.0.0.1:30000", "Qwen/Qwen3-8B"
 
 
@@ -37,9 +39,9 @@ def documented_commands():
     """The words of each command. The shell finds no program, and those that the docs use only print their arguments."""
     stand_ins = "".join(f"{name}() {{ printf '%s\\0' {name} \"$@\"; echo; }}\n" for name in PROGRAMS)
     commands = []
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/walkthrough.md"})]:
         for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S):
-            script = f"set -e; PATH=/nonexistent; openssl() {{ :; }}\n{stand_ins}{block}"
+            script = f"set -e; cd /; PATH=/nonexistent; openssl() {{ :; }}\n{stand_ins}{block}"
             printed = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True).stdout
             commands += [tuple(line.split("\0")[:-1]) for line in printed.splitlines()]
     return [command for command in dict.fromkeys(commands) if not " ".join(command).startswith(ELSEWHERE)]
@@ -50,6 +52,7 @@ def project(tmp_path_factory):
     """A folder with the files and the earlier runs that the commands name. The first is the README's first command."""
     folder = tmp_path_factory.mktemp("project")
     samples = {"chats.jsonl": "conversations.jsonl", "gsm8k_train.jsonl": "prompts.jsonl", "facts.jsonl": "facts.jsonl"}
+    samples["questions.jsonl"] = "sums.jsonl"
     pairs = ",".join(f'{{"instruction": "Add 1 to {n}.", "input": "", "output": "{n + 1}"}}' for n in range(40))
     for place in (folder, folder / "data"):
         (place / "inbox").mkdir(parents=True)
@@ -95,9 +98,11 @@ def test_a_documented_command(command, project, tmp_path, monkeypatch):
     if program == "make" and words[0] not in job_names():
         assert make("--dry-run", *words).returncode == 0
         if words[0] == "pipeline":
-            pipeline._check(dict(each.split("=", 1) for each in words[1:]), tmp_path)
+            plan(pipeline.flags_for(dict(each.split("=", 1) for each in words[1:])))
         return
     monkeypatch.chdir(project)
+    if "TASKS=" in line:
+        pytest.importorskip("lm_eval")
     if program == "docker":
         words = words[words.index("run") + 1 :]
     # A dry run leaves no server up. The integration tests of live keep one serving.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs.__main__ import job_names
+from jobs import job_names
 from jobs.live.verify import SERVER_CHECKS
 from tests.helpers import ROOT, report_of, statuses, wait_for
 from tests.integration.programs import compose_services, run

@@ -55,5 +55,5 @@ def test_a_wheel_with_the_pinned_transformers_and_a_git_url_with_the_newest(repo
     run(*pip, "uninstall", "--yes", "strop", "transformers")
     run(*pip, "install", "--no-compile", f"git+{repository.as_uri()}")
     assert transformers_of_a_run() >= Version(PINS["transformers"])
-    for job in ("sft", "draft", "live", "bench"):
+    for job in ("sft", "draft", "live", "bench", "eval"):
         run(strop, job, "--smoke", cwd=tmp_path, **AS_A_USER, STROP_CACHE=str(tmp_path / "no engines"))

@@ -6,7 +6,7 @@ import matplotlib
 import pytest
 
 from shared.run.plots import Map, Plot
-from shared.run.report import Check, Report, Table, write_report
+from shared.run.report import Check, Figure, Report, Table, write_report
 
 TEXT = "</td><script>alert(1)</script> \"' onload=x &amp; {{ 7 * 7 }} $5 \\bad_{ $6 -->"
 
@@ -26,7 +26,11 @@ class Page(HTMLParser):
 
 
 def page_with(text, folder):
-    report = Report({text: text}, [Check(text, "passed", text)], [text], links={text: text}, headline=(text,))
+    report = Report(
+        {text: text}, [Check(text, "passed", text)], [text], links={text: text}, subject=text, commands={text: text}
+    )
+    report.figures.append(Figure(text, 1, text, {text: 2}, text))
+    report.overview = Table(text, [text], [[text]])
     report.tables.append(Table(text, [text], [[text]]))
     report.plots.append(Plot(text, "x", "y", {}))
     entries = {name: {text: text} for name in ("settings", "inputs", "outputs", "environment")}
@@ -37,7 +41,7 @@ def page_with(text, folder):
 def test_text_stays_text_everywhere_in_the_page(tmp_path):
     plain, awkward = page_with("plain", tmp_path), page_with(TEXT, tmp_path)
     assert awkward.markup == plain.markup
-    assert awkward.texts.count(TEXT) == plain.texts.count("plain") > 20
+    assert " ".join(awkward.texts).count(TEXT) == " ".join(plain.texts).count("plain") > 30
 
 
 @pytest.mark.parametrize("plot", [Plot("", TEXT, "y", {TEXT: [(0, 1), (1, 2)]}), Map("", TEXT, "y", [[0, 1]])])

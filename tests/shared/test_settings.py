@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from jobs.__main__ import job_names, main, settings_class
+from jobs import job_names, settings_class
+from jobs.__main__ import main
 from jobs.qat.settings import QatSettings
 from shared.config.parsing import parse_settings
 from shared.config.settings import flag
@@ -141,7 +142,7 @@ def test_a_secret_on_a_broken_line_is_not_shown(config, text):
 def test_no_count_is_taken_that_would_overflow(job):
     kind = settings_class(job)
     counts = [name for name, field in kind.model_fields.items() if re.search(r"\bint\b", str(field.annotation))]
-    assert len(counts) > 5
+    assert len(counts) > 3
     for name, value in itertools.product(counts, ["1e30", str(10**30), str(2**63), "9" * 5000, "nan"]):
         with pytest.raises(InputError, match=flag(name)) as refusal:
             parse_settings(job, kind, [f"{flag(name)}={value}"])

@@ -119,7 +119,7 @@ def test_the_launcher_imports_only_what_make_installs_for_it():
     while wanted:
         installed.add(name := canonicalize_name(wanted.pop()))
         wanted += [Requirement(each).name for each in metadata.requires(name) or () if "; " not in each]
-    script = "import sys; before = set(sys.modules); import tools.launch; from jobs.__main__ import *\n"
+    script = "import sys; before = set(sys.modules); import tools.launch; from jobs import *\n"
     script += "list(map(settings_class, job_names())); print(*set(sys.modules) - before)"
     modules = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout.split()
     packages = metadata.packages_distributions()

@@ -47,7 +47,7 @@ def test_the_folder_and_the_commands_are_those_that_the_engines_read(finished_dr
     assert (config["block_size"], config["num_target_layers"], config["tie_word_embeddings"]) == (4, 4, False)
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"]
     assert len(weights(finished_draft)) == 25 and weights(finished_draft)["fc.weight"].shape == (128, 256)
-    notes = "\n".join(report_of(finished_draft)["notes"])
+    notes = "\n".join(report_of(finished_draft)["commands"].values())
     assert "draft-tokens 4" in notes and '"num_speculative_tokens": 3' in notes and "--spec-draft-n-max 3" in notes
     assert not engine_warnings(SimpleNamespace(model_type="llama"), SimpleNamespace(**config))
     assert "SGLang cannot" in engine_warnings(SimpleNamespace(model_type="qwen2"), SimpleNamespace(**config))[0]

@@ -22,7 +22,7 @@ def test_published_families_get_a_drafter(draft, tmp_path, kind):
     assert set(statuses(folder).values()) == {"passed"}
     scale = json.loads((folder / "drafter/config.json").read_text())["dflash_config"].get("input_embedding_scale")
     assert scale == (8 if kind.startswith("gemma") else None)
-    assert any(note.startswith("vLLM: ") for note in report_of(folder)["notes"]) == (scale is None)
+    assert ("Serve it in vLLM" in report_of(folder)["commands"]) == (scale is None)
 
 
 def test_the_export_reads_scaled_embeddings_as_training_read_plain_ones(draft_settings, tmp_path, monkeypatch):
@@ -53,7 +53,7 @@ def test_a_head_of_its_own_is_used_though_the_config_says_tied(draft, draft_sett
     folder = draft(model=changed_copy(draft_settings["model"], tmp_path / "model", tie_word_embeddings=True))
     trained, wanted = (load_file(each / "drafter/model.safetensors") for each in (folder, finished_draft))
     torch.testing.assert_close(trained, wanted)
-    assert any("--json-model-override-args" in note for note in report_of(folder)["notes"])
+    assert "--json-model-override-args" in report_of(folder)["commands"]["Serve it in SGLang"]
 
 
 def other_scale(patch):

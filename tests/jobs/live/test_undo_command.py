@@ -5,8 +5,7 @@ from tests.helpers import report_of
 
 
 def test_the_printed_command_undoes_a_run_whatever_its_folder_is_called(live, engine):
-    notes = report_of(live('it\'s "my" $(run); é*'))["notes"]
-    [command] = [note.removeprefix("To undo this run: ") for note in notes if note.startswith("To undo")]
+    command = report_of(live('it\'s "my" $(run); é*'))["commands"]["Undo this run"]
     assert not engine.holds(engine.loaded)
     assert main([*shlex.split(command)[1:], f"--out={engine.place['share_dir'].with_name('undo')}"]) == 0
     assert engine.holds(engine.loaded)

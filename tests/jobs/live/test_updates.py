@@ -209,7 +209,7 @@ def test_overwrite_keeps_the_way_back_while_the_engine_serves_later_runs(live, s
     live(rollback=second)
     live(rollback=first)
     assert engine.holds(engine.loaded)
-    assert f"--rollback={first} " in report_of(live("first", overwrite=True))["notes"][-1]
+    assert f"--rollback={first} " in report_of(live("first", overwrite=True))["commands"]["Undo this run"]
     live(rollback=first)
     assert engine.holds(engine.loaded)
 

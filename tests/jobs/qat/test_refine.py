@@ -102,7 +102,7 @@ def test_a_result_that_is_worse_on_the_validation_rows_gives_way_to_the_student(
     metrics = report_of(folder)["metrics"]
     assert sha256(folder / "model.gguf") == sha256(finished_qat / "model.gguf")
     assert metrics["kl_rejected"] > metrics["kl_after"] == metrics["kl_before"]
-    assert "did not beat the student" in report_of(folder)["notes"][0]
+    assert "did not beat the student" in " ".join(report_of(folder)["notes"])
 
 
 @pytest.mark.plants("kl")

@@ -153,7 +153,7 @@ def test_a_converted_file_whose_logits_are_not_finite_fails(qat, finished_qat, m
 
 def first_line_of_the_summary(capsys):
     lines = capsys.readouterr().out.splitlines()
-    return lines[next(number for number, line in enumerate(lines) if "kl_before" in line) - 1]
+    return lines[next(number for number, line in enumerate(lines) if "  held-out KL  " in line) - 1]
 
 
 def test_a_run_without_llama_cpp_says_so_first(trained_qat, capsys, monkeypatch):

@@ -8,12 +8,14 @@ from types import SimpleNamespace
 import pytest
 
 from shared import logs
+from shared.config.settings import JobSettings
 from shared.data import store as store_module
 from shared.data.sources import find_source
 from shared.data.split import HELD_OUT, Split, index_rows
 from shared.data.store import RowStore
 from shared.errors import InputError, Interrupted, raise_on_signals
 from shared.run.built_in import BuiltIn
+from shared.run.identity import RunSpec
 from shared.run.migrations import open_stored_run
 from tests.helpers import report_of, write_rows
 
@@ -33,7 +35,7 @@ def store(tmp_path):
 
 
 def parts(data, eval_data=None):
-    split = Split(data, eval_data, SimpleNamespace(split_rules={}, split={}))
+    split = Split(data, eval_data, RunSpec("sft", JobSettings(), [], {}))
     count = 100 if eval_data else max(1, data.questions() // 10)
     return list(split.take(HELD_OUT, count, lambda row, _: [row])), list(data.shuffled(""))
 

@@ -5,16 +5,17 @@ from functools import partial
 
 import pytest
 
-from jobs.__main__ import job_names
+from jobs import job_names
 from shared.model.tiny import tiny_tokenizer
 from tests.conftest import runner
 from tests.helpers import QUICK_LIVE, report_of, token_rows, write_rows
 from tests.servers import FaultyEngine, serving
+from tests.tickets import ticket_rows
 
 EMPTY = {"prompt": "", "answer": "Nothing was asked."}
 
 
-@pytest.fixture(params=job_names())
+@pytest.fixture(params=[name for name in job_names() if name != "eval"])  # it takes no token ids
 def job(request, narrow_model, tmp_path):
     if request.param != "live":
         yield partial(request.getfixturevalue(request.param), taps=0 if request.param == "draft" else None)
@@ -30,6 +31,11 @@ def test_more_than_a_fifth_is_refused_with_the_flag_that_allows_it(job, tmp_path
     assert "22% of the rows of --data" in message and "11 dropped: its prompt or text is empty" in message
     assert "add --max-unusable 0.22" in message
     assert report_of(job(data=data, max_unusable=0.22, dry_run=True))["metrics"]["rows_dropped"] == 11
+
+
+def test_eval_refuses_it_too(evaluate, tmp_path, capsys):
+    evaluate(data=write_rows(tmp_path / "rows.jsonl", ticket_rows(40) + token_rows(11)), expect=2)
+    assert "22% of the rows of --data" in capsys.readouterr().err
 
 
 def test_repeats_count_on_neither_side(sft, tmp_path):

@@ -38,7 +38,7 @@ def test_a_gemma_without_a_tokenizer_keeps_its_embedding_and_takes_ids(tmp_path)
     assert find_layout(source).slots[EMBEDDING].shape[0] == ROWS
     file = header_of(source)
     assert file.get("tokenizer.ggml.model") == "none"
-    assert "token ids only" in commands(tmp_path, file, "model", {}, modelfile(file, None, {}))
+    assert "TEMPLATE" not in modelfile(file, None, {})
 
 
 def test_the_converter_is_silent_and_runs_no_code_of_the_folder(tmp_path, capfd):
@@ -125,12 +125,20 @@ def test_the_commands_pass_the_switches_and_name_the_ollama_that_a_template_need
     counted = "{% for m in messages %}{{ loop.index }}. {{ m.content }}{% endfor %}{{ mood }}"
     source, switches = source_of(tmp_path, byte_level(chat_template=counted)), {"mood": "it's late"}
     file = header_of(source)
-    recipe = modelfile(file, source.tokenizer, switches)
-    _, llama_cpp, ollama = commands(Path("my run"), file, "me/My Model", switches, recipe).splitlines()
-    wanted = ["llama-cli", "--chat-template-kwargs", json.dumps(switches), "-m", "my run/model.gguf"]
+    recipe = modelfile(file, source.tokenizer, switches, "Be brief.")
+    llama_cpp, ollama = commands(Path("my run"), file, "me/My Model", switches, "Be brief.", recipe).values()
+    wanted = [
+        "llama-cli",
+        "--chat-template-kwargs",
+        json.dumps(switches),
+        "--system-prompt",
+        "Be brief.",
+        "-m",
+        "my run/model.gguf",
+    ]
     assert shlex.split(llama_cpp) == wanted
-    assert ollama.startswith("  ollama create my-model -f 'my run/Modelfile' && ollama run my-model  # ")
-    assert "TEMPLATE" not in recipe and "0.30" in ollama
+    assert ollama.startswith("ollama create my-model -f 'my run/Modelfile' && ollama run my-model  # ")
+    assert "TEMPLATE" not in recipe and "0.30" in ollama and 'SYSTEM """Be brief."""' in recipe
 
 
 @pytest.mark.plants("llama_cpp_tokenizer")

@@ -1,0 +1,1 @@
+"""Score a model's answers to your rows, alone or against another model."""

@@ -1,0 +1,1 @@
+"""Asking any model the rows' questions, and scoring its answers."""
