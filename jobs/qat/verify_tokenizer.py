@@ -3,7 +3,7 @@
 from typing import Any
 
 from jobs.qat import runtime
-from jobs.qat.gguf import container
+from jobs.qat.gguf import container, rotation
 from jobs.qat.gguf.container import Value
 from jobs.qat.gguf.vocabulary import TEMPLATE, TOKENS, added_ids
 from jobs.qat.plan import Plan
@@ -64,7 +64,9 @@ def check_tokenizer(
     if plan.student and not str(plan.student.get(TEMPLATE)).endswith(str(source.tokenizer.chat_template)):
         request["chats"], wanted = {}, {_BARE: wanted[_BARE]}  # it has a template of its own
     with temporary_folder() as folder:
-        container.write(folder / "header.gguf", metadata, {}, lambda _: [])
+        # llama.cpp would refuse a rotation of tensors that are not there.
+        keys = {key: value for key, value in metadata.items() if not key.startswith(rotation.PREFIX)}
+        container.write(folder / "header.gguf", keys, {}, lambda _: [])
         try:
             reply = runtime.call_worker(python, "split", folder / "header.gguf", request, folder)
         except runtime.LlamaCppError as error:
