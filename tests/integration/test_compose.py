@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from jobs import job_names, settings_class
+from jobs.pipeline_steps import PipelineSettings
 from shared.config.parsing import parse_settings
 from tests.helpers import ROOT
 from tests.integration.programs import COMPOSE_FILES, compose_services, run
@@ -27,7 +28,9 @@ def test_each_service_runs_its_job_on_the_right_hardware(programs, flavour, monk
         for name, value in service["environment"].items():
             if value is not None:  # Compose leaves out one that the caller has not set
                 monkeypatch.setenv(name, value)
-        parse_settings(job, settings_class(job), service.get("command") or [])
+        parse_settings(
+            job, PipelineSettings if job == "pipeline" else settings_class(job), service.get("command") or []
+        )
         assert service["environment"]["HF_TOKEN"] == "hf_example"
         assert service["image"] == f"strop:{flavour}"
         assert service["build"]["dockerfile"] == f"Dockerfile.{flavour.replace('cpu', 'cuda')}"

@@ -29,7 +29,8 @@ def test_an_unquantised_file_answers_as_its_folder(evaluate, quantised, router):
 
 
 def test_the_files_own_template_counts(evaluate, quantised, tmp_path):
-    file = rewrite(quantised / "model.gguf", tmp_path / "other.gguf", {"tokenizer.chat_template": "Say something:"})
+    unasked = "Say something:{% for turn in messages if turn.role == 'assistant' %}{{ turn.content }}{% endfor %}"
+    file = rewrite(quantised / "model.gguf", tmp_path / "other.gguf", {"tokenizer.chat_template": unasked})
     assert report_of(evaluate(model=file, eval_rows=12))["metrics"]["accuracy"] < 0.5
 
 
