@@ -20,8 +20,8 @@ $(foreach name,$(GIVEN),$(eval unexport $(name))$(eval export MAKE_GIVEN_$(name)
 MAKEOVERRIDES :=
 endif
 
-.PHONY: help $(JOBS) pipeline install llama-cpp lm-eval lint format test test-quick test-integration test-release
-.PHONY: install-tests test-gpu benchmark-gpu gpu-wheels images
+.PHONY: help $(JOBS) pipeline install llama-cpp lm-eval bitsandbytes lint format test test-quick test-integration
+.PHONY: test-release install-tests test-gpu benchmark-gpu gpu-wheels images
 .DELETE_ON_ERROR:
 
 help: ## Show this list
@@ -43,6 +43,8 @@ install: $(VENV)/.jobs ## Build the virtual environment and fetch llama.cpp's co
 install-tests: $(VENV)/.dev $(VENV)/.llama-cpp-wheel
 
 llama-cpp: $(VENV)/.llama-cpp ## Add llama.cpp to the virtual environment; without it, qat compiles its own
+
+bitsandbytes: $(VENV)/.bitsandbytes ## Add bitsandbytes, for sft's LOAD_IN=
 
 lm-eval: $(VENV)/.lm-eval ## Add lm-evaluation-harness, for eval's TASKS=
 
@@ -109,8 +111,8 @@ $(VENV)/.dev: $(VENV)/.jobs
 	$(BIN)/python -m shared.engines.converter
 	@touch $@
 
-$(VENV)/.lm-eval: $(VENV)/.jobs
-	$(INSTALL) --editable '.[lm-eval]'
+$(VENV)/.lm-eval $(VENV)/.bitsandbytes: $(VENV)/.%: $(VENV)/.jobs
+	$(INSTALL) --editable '.[$*]'
 	@touch $@
 
 # The release tests use these, and no job needs them.

@@ -7,7 +7,7 @@ WIKITEXT := $(if $(STROP_TEST_DATA),$(COPIES)/text/wikitext2_valid.txt,Salesforc
 REPEATS ?= 2
 
 # Their own pins would replace torch, so they come without them.
-PEERS := trl==1.16.0 specforge==0.2.0 auto-round==0.16.1 py-cpuinfo==9.0.0
+PEERS := trl==1.21.0 specforge==0.2.0 auto-round==0.16.1 py-cpuinfo==9.0.0
 PEER_FOLDER := $$STROP_CACHE/$(subst $() ,-,$(PEERS))
 WITH_PEERS := PYTHONPATH="$(PEER_FOLDER)" $(BIN)/python
 RESULTS := runs/benchmarks
@@ -27,8 +27,9 @@ peers: $(VENV)/.jobs
 benchmark-qat: peers $(VENV)/.llama-cpp
 	$(WITH_PEERS) -m benchmarks.qat_sizes "$$BENCHMARK_GSM8K" "$$BENCHMARK_WIKITEXT" $(RESULTS)/qat
 
-benchmark-sft: peers
-	$(WITH_PEERS) -m benchmarks.sft_speed "$$BENCHMARK_ALPACA" --rows 32 --repeats "$$BENCHMARK_REPEATS"
+benchmark-sft: peers $(VENV)/.bitsandbytes
+	$(WITH_PEERS) -m benchmarks.sft_speed "$$BENCHMARK_ALPACA" --rows 24 --repeats "$$BENCHMARK_REPEATS"
+	$(BIN)/python -m benchmarks.sft_qlora "$$BENCHMARK_ALPACA" $(RESULTS)/sft
 
 benchmark-draft: peers
 	$(BIN)/python -m jobs.draft --data "$$BENCHMARK_GSM8K" --stages prepare,regenerate --rows 24 --eval-rows 1 --no-cache-states \

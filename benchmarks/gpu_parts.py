@@ -126,7 +126,7 @@ def sft(folder: Path, tiny: bool, tuned: bool = True) -> Figures:
     given: dict[str, Any] = {"lora_rank": _RANK, "batch_size": size, "batch_tokens": 3072, "max_length": 2048}
     memory = _memory(0, "sft", folder, model=folder / "model", data=_write_rows(folder, rows), **given)
     settings, compute, model = SftSettings(**given), choose_compute("cuda", "bf16", tuned), adapted.get_base_model()
-    trainer = Trainer(make_task(model, settings, given["max_length"], compute), settings, compute)
+    trainer = Trainer(make_task(model, settings, compute), settings, compute)
     steps, times = [rows[start : start + size] for start in range(0, len(rows), size)], [_clock()]
     for number, (step, following) in enumerate(zip(steps, [*steps[1:], []], strict=True), 1):
         trainer.step(step, 1e-4, following)

@@ -33,7 +33,8 @@ def main(root: Path, collect: bool) -> str | None:
     if importlib.util.find_spec("pip") is None:
         subprocess.run([sys.executable, "-m", "ensurepip"], check=True)
     project = tomllib.loads((root / "pyproject.toml").read_text())
-    wanted = project["project"]["dependencies"] + project["project"]["optional-dependencies"]["llama-cpp"]
+    extras = project["project"]["optional-dependencies"]
+    wanted = project["project"]["dependencies"] + extras["llama-cpp"] + extras["bitsandbytes"]
     wanted += project["build-system"]["requires"]
     lines = (root / "constraints.txt").read_text().splitlines()
     kept, wheels = _kept_versions(), str(root / "wheels")
@@ -50,7 +51,7 @@ def main(root: Path, collect: bool) -> str | None:
                 "above, choose a BASE_IMAGE within the ranges in pyproject.toml."
             )
         if not collect and "triton" in kept:  # only a GPU build of torch brings it
-            for kernels in project["project"]["optional-dependencies"]["linear-attention"]:
+            for kernels in extras["linear-attention"]:
                 # causal-conv1d compiles against the base's torch.
                 if not _pip(
                     "install", "--no-build-isolation", "--constraint", str(constraints), "--find-links", wheels, kernels
@@ -62,7 +63,7 @@ def main(root: Path, collect: bool) -> str | None:
             if names and not _pip("wheel", "--no-deps", "--find-links", wheels, "--wheel-dir", wheels, *names):
                 return "pip cannot fetch or build a wheel; see above."
             # llama.cpp's converter is only in the source archive.
-            source = "--no-binary=llama-cpp-python", *project["project"]["optional-dependencies"]["llama-cpp"]
+            source = "--no-binary=llama-cpp-python", *extras["llama-cpp"]
             if not _pip("download", "--no-deps", "--dest", wheels, *source):
                 return "pip cannot fetch the source archive of llama-cpp-python; see above."
     return None

@@ -152,7 +152,8 @@ def plan(argv: Sequence[str]) -> tuple[PipelineSettings, list[Step]]:
                 step.values["split_from"] = str(split_from.folder)
                 if step.job == "qat" and "config" not in own and not settings.smoke:
                     step.values.setdefault("eval_rows", ACCURACY_ROWS)  # as many as sft scores
-        step.settings()
+        if not getattr(step.settings(), "merge", True):
+            raise InputError(f"The pipeline hands on {step.name}'s merged model. Leave out its `merge` setting.")
         latest = step.output or latest
         weights = step.output if step.output and step.job != "qat" else weights
     return settings, steps

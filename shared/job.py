@@ -32,7 +32,7 @@ from shared.run.run import Run, finish_dry_run, open_run
 from shared.training.distributed import barrier, is_main_rank, join_ranks, on_main_rank, world_size
 from shared.training.settings import DistributedSettings
 
-_READ_BY_EVERY_RANK = ("model", "student")
+_READ_BY_EVERY_RANK = ("model", "student", "adapter")
 _FOLDER_SECONDS = 90  # a network file system may remember for a minute that a file was not there
 
 

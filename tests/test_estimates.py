@@ -27,6 +27,7 @@ KIMI_K2 = {
 # Of each recipe for GPUs: its model, and in GB the least that it can need, what it has on each GPU, and its download.
 RECIPES = {
     "sft/lora-8b": (QWEN3_8B, 2 * 8.2, 40, 17),  # the frozen weights in bf16
+    "sft/qlora-27b": (QWEN35_27B, 24.3 / 2 + 2 * 2.5, 24, 55),  # the linear layers in 4 bits, and both tables
     "sft/fsdp-8b": (QWEN3_8B, 16 * 8.2 / 8, 40, 17),  # weights, gradients and moments in fp32, over eight GPUs
     "draft/qwen3-8b": (QWEN3_8B, 2 * 8.2 + 16 * 1.0, 80, 17),  # the target, and the drafter in training
     "draft/kimi-k2-8xmi300x": (KIMI_K2, 4.7, 0.15 * 192, 1030),  # the embedding and the head, beside SGLang

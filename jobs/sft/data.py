@@ -1,13 +1,15 @@
 """The run's rows as training, validation and held-out examples, tokenised once."""
 
-import itertools
+from array import array
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jobs.sft.dpo import as_pair
 from jobs.sft.settings import SftSettings
 from jobs.sft.tokenizer import check_tokenizer_belongs, choose_tokenizer, set_template
 from shared.data.encoder import Encoder, truncate
@@ -24,7 +26,8 @@ from shared.logs import logger
 
 _DEFAULT_LENGTH = 4096
 _ROWS_TO_KEEP = 32
-_SAMPLE = "conversations.jsonl"
+_MOST_REPEATS = 100
+_SAMPLES = {"sft": "conversations.jsonl", "dpo": "preferences.jsonl"}
 _KEPT, _SUMMARY = "examples", "summary.json"  # a folder in the checkpoint, and a file in that
 
 
@@ -39,6 +42,18 @@ class RowEncoder:
         self._added = set(getattr(tokenizer, "added_tokens_decoder", ()))
 
     def encode(self, row: Row, counts: RowCounts) -> list[Example]:
+        """A row with a rejected answer gives two examples: the chosen one, and the rejected one."""
+        if not row.rejected:
+            return self._encode(row, counts)
+        cut, of_rejected = counts.count("cut"), RowCounts()
+        chosen, rejected = self._encode(row, counts), self._encode(Row(row.where, **row.rejected), of_rejected)
+        at = 0 if row.text else -1  # the start of a long text, or the last answer of a chat that is split by turns
+        pair = as_pair(chosen[at], rejected[at], is_text=bool(row.text))
+        for _, reason, _, where in of_rejected.losses() if counts.count("cut") == cut else ():
+            counts.cut(reason, where)
+        return pair
+
+    def _encode(self, row: Row, counts: RowCounts) -> list[Example]:
         try:
             examples = self.base.answered(row, self.max_length, counts)
         except LostContentError as error:
@@ -62,6 +77,8 @@ class Data:
     first_held_out: list[tuple[Row, list[Example]]]  # with their rows, for the sample answers and the template check
     to_score: HeldOutRows
     encoder: RowEncoder
+    held_out_sources: list[int] = field(default_factory=list)  # for each example, the place of its source
+    source_sizes: list[list[int]] = field(default_factory=list)  # for each --data: its training rows, and in an epoch
 
     @property
     def parts(self) -> list[ExampleFile]:
@@ -79,6 +96,7 @@ class Data:
                 "files": [[part.path.name, ExampleFile.digest(part.path)] for part in self.parts],
                 "first_held_out": [[vars(row), examples] for row, examples in self.first_held_out],
                 "to_score": asdict(self.to_score),
+                "sources": [self.held_out_sources, self.source_sizes],
                 "answer_endings": list(self.encoder.answer_endings.items()),
                 "used_tokens": sorted(self.encoder.used_tokens),
                 "row_counts": {flag: [counts.rows, counts.losses()] for flag, counts in row_counts.items()},
@@ -101,11 +119,16 @@ def prepare_examples(job: Job[SftSettings]) -> Data:
     data = _kept_data(job, encoder) or _tokenised_data(job, encoder)
     if settings.tokenizer and not job.spec.resumes:
         check_tokenizer_belongs(tokenizer, source, data.held_out, settings)
+    training, validation, held_out = (len(part) // (1 + settings.reads_pairs) for part in data.parts)
+    if settings.patience and not validation:
+        raise InputError("--patience needs validation rows, and the data spares none. Add rows, or raise --eval-share.")
     logger.info(
-        f"{len(data.train)} training examples with {data.train.trained_tokens:,} trained tokens, "
-        f"{len(data.validation)} for validation and {len(data.held_out)} held out, "
+        f"{training} training {'pairs' if settings.reads_pairs else 'examples'} with {data.train.trained_tokens:,} "
+        f"trained tokens, {validation} for validation and {held_out} held out, "
         f"from {settings.data_name} with the template {template}"
     )
+    for name, (own, drawn) in zip(settings.data or (), data.source_sizes, strict=True) if settings.mix else ():
+        logger.info(f"An epoch has each of the {own} training examples of {name} {drawn / own:.3g} times.")
     return data
 
 
@@ -118,20 +141,20 @@ def _kept_data(job: Job[SftSettings], encoder: RowEncoder) -> Data | None:
     if "to_score" not in summary or any(ExampleFile.digest(folder / name) != kept for name, kept in summary["files"]):
         return None
     if not job.settings.data:
-        find_source_or_sample(job.spec, "data", _SAMPLE)  # the report lists the sample among the inputs
+        find_source_or_sample(job.spec, "data", _SAMPLES[job.settings.loss])  # for the report's inputs
     job.row_counts |= {flag: RowCounts.restored(*counts) for flag, counts in summary["row_counts"].items()}
     encoder.answer_endings.update(dict(summary["answer_endings"]))
     encoder.used_tokens.update(summary["used_tokens"])
     train, validation, held_out = (ExampleFile(folder / name) for name, _ in summary["files"])
     firsts = [(Row(**row), [Example(*each) for each in examples]) for row, examples in summary["first_held_out"]]
     to_score = HeldOutRows(**summary["to_score"] | {"rows": [Row(**row) for row in summary["to_score"]["rows"]]})
-    return Data(train, validation, held_out, firsts, to_score, encoder)
+    return Data(train, validation, held_out, firsts, to_score, encoder, *summary.get("sources", ()))
 
 
 def _tokenised_data(job: Job[SftSettings], encoder: RowEncoder) -> Data:
-    settings, split = job.settings, job.read_data(_SAMPLE)
+    settings, split = job.settings, job.read_data(_SAMPLES[job.settings.loss])
     first_held_out: list[tuple[Row, list[Example]]] = []
-    to_score = HeldOutRows.of(split)
+    to_score, held_out_sources, train_sources = HeldOutRows.of(split), list[int](), array("H")
 
     def encode_held_out(row: Row, counts: RowCounts) -> list[Example]:
         examples = encoder.encode(row, counts)
@@ -139,10 +162,17 @@ def _tokenised_data(job: Job[SftSettings], encoder: RowEncoder) -> Data:
             first_held_out.append((row, examples))
         if row.messages and len(to_score.rows) < settings.most_accuracy_rows:
             to_score.rows.append(row)
+        held_out_sources.extend([row.origin] * len(examples))
+        return examples
+
+    def encode_train(row: Row, counts: RowCounts) -> list[Example]:
+        examples = encoder.encode(row, counts)
+        train_sources.extend([row.origin] * (1 if row.rejected else len(examples)))
         return examples
 
     wanted = settings.eval_share * split.data.questions()
-    to_hold_out = settings.eval_rows if split.is_given else min(settings.eval_rows, max(1, round(wanted)))
+    least = len(split.data.source.names) or 1  # one from each source
+    to_hold_out = settings.eval_rows if split.is_given else min(settings.eval_rows, max(least, round(wanted)))
     examples = split.take(HELD_OUT, to_hold_out, encode_held_out)
     held_out = validation = ExampleFile.write(job.scratch / HELD_OUT, examples)
     if not job.spec.built_in.value("validate_on_held_out", False):  # true only in a migrated run
@@ -152,10 +182,32 @@ def _tokenised_data(job: Job[SftSettings], encoder: RowEncoder) -> Data:
         examples = split.take(VALIDATION, min(settings.eval_rows, int(wanted / 2)), encoder.encode)
         validation = ExampleFile.write(job.scratch / VALIDATION, examples)
     rows = encoder.base.in_batches(split.data.shuffled(""), split.data.size())
-    encoded = encode_rows(rows, split.data.counts, encoder.encode)
-    train = ExampleFile.write(job.scratch / TRAIN, itertools.chain.from_iterable(encoded))
+    encoded = encode_rows(rows, split.data.counts, encode_train)
+    train = ExampleFile.write(job.scratch / TRAIN, (example for examples in encoded for example in examples))
     split.check(len(train), len(held_out))
-    return Data(train, validation, held_out, first_held_out, to_score, encoder)
+    sizes = []
+    if settings.mix:
+        own = [np.flatnonzero(np.array(train_sources) == origin) for origin in range(len(settings.mix))]
+        sizes = _mixed_sizes(settings, list(map(len, own)))
+        train = ExampleFile.write(job.scratch / "mixed", _repeated(train, own, sizes, 1 + settings.reads_pairs))
+    return Data(train, validation, held_out, first_held_out, to_score, encoder, held_out_sources, sizes)
+
+
+def _mixed_sizes(settings: SftSettings, rows: list[int]) -> list[list[int]]:
+    """For each source, its rows and those that it gives to an epoch: the shortest with every row and these shares."""
+    for name in (name for name, count in zip(settings.data or (), rows, strict=True) if not count):
+        raise InputError(f"--mix: {name} has no rows of its own left to train. Add some, or leave that source out.")
+    shares = np.array(settings.mix)
+    drawn = (shares * max(rows / shares)).round()
+    if drawn.sum() > _MOST_REPEATS * sum(rows):
+        raise InputError(f"--mix would repeat {sum(rows):,} rows to {drawn.sum():,.0f}. Even out its shares.")
+    return [[count, int(each)] for count, each in zip(rows, drawn, strict=True)]
+
+
+def _repeated(examples: ExampleFile, own: list[Any], sizes: list[list[int]], each: int) -> Iterator[Example]:
+    """Go round each source's rows, whose places are `own`, as often as `sizes` says. A row is `each` examples."""
+    for places, (_, drawn) in zip(own, sizes, strict=True):
+        yield from (examples[each * int(place) + at] for place in np.resize(places, drawn) for at in range(each))
 
 
 def _max_length(given: int | None, default: int, config: Any) -> int:
@@ -165,10 +217,14 @@ def _max_length(given: int | None, default: int, config: Any) -> int:
     return given or min(context or default, default)
 
 
-def length_metrics(data: Data) -> dict[str, int]:
-    """The size of each part, and the lengths of the training examples."""
+def reference_file(checkpoint: Path) -> Path:
+    return checkpoint / _KEPT / "reference.json"
+
+
+def length_metrics(data: Data, settings: SftSettings) -> dict[str, int]:
+    """The size of each part, in which a pair counts once, and the lengths of the training examples."""
     names = ("training_examples", "validation_examples", "held_out_examples")
-    sizes = dict(zip(names, map(len, data.parts), strict=True))
+    sizes = {name: len(part) // (1 + settings.reads_pairs) for name, part in zip(names, data.parts, strict=True)}
     percentiles = {"length_min": 0, "length_median": 50, "length_p95": 95, "length_max": 100}
     lengths = {name: int(np.percentile(data.train.lengths(), share)) for name, share in percentiles.items()}
     return sizes | {"trained_tokens": data.train.trained_tokens} | lengths

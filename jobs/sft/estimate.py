@@ -8,30 +8,34 @@ from typing import Any
 import torch
 
 from jobs.sft.data import Data, length_metrics
-from jobs.sft.loss import BATCH_TOKENS, can_pack
+from jobs.sft.loss import BATCH_TOKENS, SINGLE, layout_of
+from jobs.sft.quantised import bits_of
 from jobs.sft.settings import SftSettings
 from shared.data.encoder import decode
 from shared.data.examples import Example
 from shared.errors import InputError
 from shared.logs import logger
 from shared.model.devices import LIBRARY_BYTES, Compute, Needs, add_needs
-from shared.model.families import family_of
+from shared.model.families import logit_scale
 from shared.model.loading import ModelSource, empty_model
 from shared.model.losses import CROSS_ENTROPY_LOGITS
+from shared.model.saving import SHARD_BYTES
 from shared.run.report import Report, Table
 
 _ROWS = 3
 _SPAN_CHARACTERS = 600
+_QUANTISED_BYTES = {4: 0.516, 8: 1.001}  # of a weight, with its share of the scales
 
 
-def estimate(settings: SftSettings, data: Data, compute: Compute) -> Report:
+def estimate(settings: SftSettings, data: Data, compute: Compute, adapter_weights: int) -> Report:
     rows = [_marked(example, data.encoder.tokenizer) for example in itertools.islice(data.train, _ROWS)]
     logger.info("\n\n".join(["The first rows. Trained tokens stand between ⟦ and ⟧.", *rows]))
-    steps, metrics = settings.total_steps(len(data.train)), length_metrics(data)
+    metrics = length_metrics(data, settings)
+    steps = settings.total_steps(metrics["training_examples"])
     report = Report({"steps": steps, **metrics}, notes=[f"Would take {steps} steps."])
     for name in metrics:
         report.add_figure(name.replace("_", " "), name, "tokens" if name.startswith("length") else "")
-    add_needs(report, lambda where: _needs(settings, data, where), compute)
+    add_needs(report, lambda where: _needs(settings, data, where, adapter_weights), compute)
     report.tables.append(Table("The first rows, with trained tokens between ⟦ and ⟧", ["row"], [[row] for row in rows]))
     return report
 
@@ -58,30 +62,34 @@ def _marked(example: Example, tokenizer: Any) -> str:
     return "".join(spans)
 
 
-def _needs(settings: SftSettings, data: Data, compute: Compute) -> Needs:
+def _needs(settings: SftSettings, data: Data, compute: Compute, adapter_weights: int) -> Needs:
     """A device peaks in training, and the host in the export. Two checkpoints stand on disk while one is replaced."""
     config, item, device = data.encoder.config, compute.dtype.itemsize, compute.device.type
     model = empty_model(config, settings.trust_remote_code)
     weights, head = model.num_parameters(), model.get_output_embeddings().weight.numel()
     linears = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
+    experts = [each for each in model.parameters() if each.ndim == 3 and hasattr(config, "num_experts_per_tok")]
     edges = sum(module.in_features + module.out_features for module in linears)
+    edges += sum(config.num_experts_per_tok * sum(each.shape[1:]) for each in experts)
     # Master weights, gradients and two moments take 16 bytes; autocast keeps a 16-bit copy until the backward pass.
-    state = item * weights + 16 * settings.lora_rank * edges if settings.lora_rank else 16 * weights
-    copies = 0 if settings.lora_rank or settings.recompute or item == 4 else 2 * weights
+    state = item * weights + 16 * adapter_weights if adapter_weights else 16 * weights
+    if bits := bits_of(config, settings):  # bitsandbytes leaves the tables and stacked experts as they are
+        sizes = [module.weight.numel() for module in linears]
+        state += (_QUANTISED_BYTES[bits] - item) * sum(sizes) + item * max(sizes)
+    copies = 0 if adapter_weights or settings.recompute or item == 4 else 2 * weights
     state = state / settings.ranks if settings.sharded else state + copies
 
-    longest, layers = int(data.train.lengths().max()), config.num_hidden_layers
-    tokens = (
-        max(longest, settings.batch_tokens or BATCH_TOKENS[device])
-        if can_pack(config, data.encoder.max_length)
-        else longest
-    )
-    layer = item * edges / layers * (2 if settings.lora_rank else 1) + 16 * config.hidden_size
-    activations = tokens * (layer + 4 * config.hidden_size * layers if settings.recompute else layer * layers)
-    logits = item * CROSS_ENTROPY_LOGITS[device][0] + 12 * CROSS_ENTROPY_LOGITS[device][1]
-    if not family_of(config).plain_head:
-        logits = 16 * longest * config.vocab_size
-    memory = LIBRARY_BYTES[device] + state + activations + logits + (0 if settings.lora_rank else 8 * head)
+    longest, layers = int(data.train.lengths().max()) * (1 + settings.reads_pairs), config.num_hidden_layers
+    tokens = longest if layout_of(config) == SINGLE else max(longest, settings.batch_tokens or BATCH_TOKENS[device])
+    layer = item * edges / layers * (2 if adapter_weights else 1) + 16 * config.hidden_size
+    kept = (item if adapter_weights else 4) * config.hidden_size * layers  # the states have the embedding's type
+    activations = tokens * (layer + kept if settings.recompute else layer * layers)
+    outer, inner = (min(each, tokens * config.vocab_size) for each in CROSS_ENTROPY_LOGITS[device])
+    logits = 16 * longest * config.vocab_size if logit_scale(config) is None else item * outer + 12 * inner
+    memory = LIBRARY_BYTES[device] + state + activations + logits + (0 if adapter_weights else 8 * head)
     saved = weights * (4 if settings.save_dtype == "fp32" or config.dtype == torch.float32 else 2)
-    trained = settings.lora_rank * edges or weights
-    return Needs(memory, (saved + 8 * head) / settings.gpus, saved + 2 * 16 * trained)
+    # An adapter is merged shard by shard. An unquantised base is cast on its way to the device, block by block.
+    host = min(saved, 2 * SHARD_BYTES) + 4 * adapter_weights if adapter_weights else saved
+    return Needs(
+        memory, (host + 8 * head) / settings.gpus, saved * settings.merge + 2 * 16 * (adapter_weights or weights)
+    )

@@ -1,9 +1,6 @@
 """Loading the model to be trained, and saving it once it is."""
 
-import re
-import warnings
-import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +10,17 @@ import torch
 from torch import Tensor
 
 from jobs.sft.data import RowEncoder
+from jobs.sft.lora import add_lora, continue_adapter, tokens_of_adapter
+from jobs.sft.merge import cast, merged_weights
+from jobs.sft.quantised import bits_of, load_quantised
 from jobs.sft.settings import ADAPTER, MODEL, SftSettings
-from shared.files import remove
+from shared.errors import InputError
+from shared.files import read_json_or_empty, remove, write_json
 from shared.logs import logger
+from shared.model.adapters import needs_whole_model
 from shared.model.devices import Compute
-from shared.model.loading import ModelSource, load_model
+from shared.model.loading import ModelSource, is_quantised, load_model
 from shared.model.saving import save_model
-from shared.training.rounding import to_bf16
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # SmolLM2's chat tokens have a cosine of 0.9998 to another row in the base model, and still 0.992 once they are learnt.
@@ -33,15 +34,33 @@ class SpecialTokens:
     known_stop: int | None  # the token with which the model ends a text now
 
 
-def find_special_tokens(source: ModelSource, encoder: RowEncoder, trust_remote_code: bool) -> SpecialTokens:
+def load_original(source: ModelSource, settings: SftSettings, whole: bool) -> Any:
+    """The model as it is stored, on the host. Its weights stay mapped."""
+    if is_quantised(source.config):
+        return load_quantised(source.folder, settings, Compute(torch.device("cpu"), _stored_dtype(source)), whole)
+    return load_model(source.folder, settings.trust_remote_code, whole)
+
+
+def _stored_dtype(source: ModelSource) -> torch.dtype:
+    return source.config.dtype or torch.bfloat16
+
+
+def find_special_tokens(
+    source: ModelSource, encoder: RowEncoder, settings: SftSettings, earlier: Path | None
+) -> SpecialTokens:
     tokenizer, endings = encoder.tokenizer, [token for token, _ in encoder.answer_endings.most_common()]
     known = source.stop_ids if tokenizer is source.tokenizer else [tokenizer.eos_token_id]
     stop_ids = [token for token in dict.fromkeys([*endings, *known]) if token is not None]
-    model = load_model(source.folder, trust_remote_code, whole=True)  # as the export will
+    model = load_original(source, settings, whole=True)  # as the export will
     untrained = untrained_tokens(model, getattr(tokenizer, "added_tokens_decoder", ()), encoder.used_tokens)
+    untrained = sorted(set(untrained) - tokens_of_adapter(earlier)) if earlier else untrained
     if untrained:
-        names = " ".join(tokenizer.convert_ids_to_tokens(untrained))
-        logger.info(f"The model has never learnt {names}, so their rows get a new start and are trained.")
+        said = f"The model has never learnt {' '.join(tokenizer.convert_ids_to_tokens(untrained))}"
+        if earlier:
+            raise InputError(f"{said}, and --adapter does not train them. Use its own template, or start a new one.")
+        if settings.reads_pairs:
+            raise InputError(f"{said}, so it is no reference for --loss dpo. Tune it without that loss first.")
+        logger.info(f"{said}, so their rows get a new start and are trained.")
     return SpecialTokens(untrained, stop_ids, next(iter(known), None))
 
 
@@ -57,15 +76,6 @@ def untrained_tokens(model: Any, added: Iterable[int], used: Iterable[int]) -> l
     return sorted({token for token, untrained in zip(added, tiny | alike, strict=True) if untrained} & set(used))
 
 
-def _cast(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """Cast a weight, to bf16 stochastically: a short training moves most by less than rounding to nearest keeps."""
-    return to_bf16(weight, zlib.crc32(name.encode())) if dtype == torch.bfloat16 else weight.to(dtype)
-
-
-def _path_of(module: torch.nn.Module, model: Any) -> str:
-    return next(path for path, each in model.named_modules() if each is module)
-
-
 def _trained_parameter(model: Any, name: str) -> Tensor:
     """The parameter that was trained under this name, perhaps in the text model without its wrapper."""
     with suppress(AttributeError):
@@ -74,62 +84,51 @@ def _trained_parameter(model: Any, name: str) -> Tensor:
     return (model.get_output_embeddings() if owner == "lm_head" else model.get_decoder()).get_parameter(rest)
 
 
-def _merge_adapter(adapter: Any, dtype: torch.dtype) -> Any:
-    import peft
-
-    for name, layer in adapter.named_modules():
-        if isinstance(layer, peft.tuners.lora.Linear):
-            weight = layer.get_base_layer().weight
-            weight.data = weight.data.float()
-            layer.merge()
-            weight.data = _cast(weight.data, dtype, name)
-    with warnings.catch_warnings(action="ignore"):  # that those layers are merged already
-        return adapter.merge_and_unload().to(dtype)
-
-
 @dataclass(frozen=True)
 class InitialModel:
     """The model that training starts from. Every rank and the export build the same one."""
 
     settings: SftSettings
-    folder: Path
+    source: ModelSource
     tokens: SpecialTokens
+    earlier: Path | None = None  # the folder of --adapter
+    on_all_linear: bool = False  # peft chooses the targets; true only in a migrated run
 
-    def build(self, whole: bool = False) -> tuple[Any, Any]:
+    @property
+    def is_quantised(self) -> bool:
+        return bool(bits_of(self.source.config, self.settings))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is saved with its vision tower. An earlier adapter fits only the class that it was trained on."""
+        return needs_whole_model(self.earlier) if self.earlier else True
+
+    def build(self, compute: Compute | None) -> tuple[Any, Any]:
         """The transformers model, whose trainable parameters ask for gradients, and its peft wrapper or None.
 
-        Only if `whole` is it sure to have the checkpoint's own class, with its vision tower.
+        With `compute` it is for training, and may lack its vision tower. Without, it is as it will be saved.
         """
         torch.manual_seed(self.settings.seed)
-        model = load_model(self.folder, self.settings.trust_remote_code, whole)
-        tables = {module.weight: module for module in (model.get_output_embeddings(), model.get_input_embeddings())}
-        for table in tables:
+        whole = self.is_whole and (bool(self.earlier) or not compute)
+        if compute and self.is_quantised:
+            model = load_quantised(self.source.folder, self.settings, compute, whole)
+        else:
+            model = load_original(self.source, self.settings, whole)
+        for table in dict.fromkeys(
+            each.weight for each in (model.get_output_embeddings(), model.get_input_embeddings())
+        ):
             self._initialise_untrained(table.data)
-        adapter = self._add_lora(model, tables.values()) if self.settings.lora_rank else None
+        adapter = None
+        if self.earlier:
+            adapter = continue_adapter(model, self.earlier, self.settings.lora_dropout)
+        elif self.settings.lora_rank:
+            adapter = add_lora(model, self.settings, self.tokens.untrained, self.on_all_linear)
         if model.config.get_text_config() is not model.config:
             # Text never reaches a vision or audio tower, and DDP would wait for its gradients.
             used = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
             for parameter in set(model.parameters()) - used:
                 parameter.requires_grad = False
         return model, adapter
-
-    def _add_lora(self, model: Any, tables: Collection[torch.nn.Module]) -> Any:
-        import peft
-
-        names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in tables]
-        # An adapter on a vision tower would stay zero.
-        is_wrapper = model.config.get_text_config() is not model.config
-        towers = rf"(?!{re.escape(_path_of(model.get_decoder(), model))}\.).*" if is_wrapper else None
-        config = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=self.settings.lora_rank,
-            lora_alpha=self.settings.lora_alpha or 2 * self.settings.lora_rank,
-            lora_dropout=self.settings.lora_dropout,
-            target_modules="all-linear",
-            exclude_modules=towers,
-            trainable_token_indices=dict.fromkeys(names, self.tokens.untrained) if self.tokens.untrained else None,
-        )
-        return peft.get_peft_model(model, config)
 
     def _initialise_untrained(self, table: Tensor) -> None:
         """A new stop token starts as the one that the model knows, and the others as an average token."""
@@ -141,13 +140,13 @@ class InitialModel:
                 table[token] = usual.mean(0) + 0.1 * usual.std(0) * torch.randn(table.shape[1])
 
     def export(
-        self, weights: Iterable[tuple[str, Tensor]], tokenizer: Any, base: ModelSource, folder: Path, compute: Compute
+        self, weights: Iterable[tuple[str, Tensor]], tokenizer: Any, folder: Path, compute: Compute
     ) -> tuple[dict[str, Path], float]:
         """Write the model with these trained weights, and the adapter if there is one.
 
         Returns their folders by name, and the most that training has moved a weight.
         """
-        model, adapter = self.build(whole=True)
+        model, adapter = self.build(None)
         dtype = _DTYPES.get(self.settings.save_dtype, model.dtype)
         largest_update = 0.0
         for name, weight in weights:
@@ -158,22 +157,29 @@ class InitialModel:
             elif compute.dtype == torch.bfloat16:  # training and validation saw these rounded to nearest
                 parameter.data = weight.to(dtype)
             else:
-                parameter.data = _cast(weight, dtype, name)
-        for parameter in model.parameters():
-            if not (adapter and parameter.requires_grad):
-                parameter.data = parameter.data.to(dtype)
-        outputs = {name: folder / f"candidate-{name}" for name in ([MODEL, ADAPTER] if adapter else [MODEL])}
+                parameter.data = cast(weight, dtype, name)
+        outputs = {name: folder / f"candidate-{name}" for name in self.settings.outputs}
         self._set_stops(model, tokenizer)
         if adapter:
-            remove(outputs[ADAPTER])
-            config = adapter.peft_config["default"]
-            config.base_model_name_or_path, config.revision = base.name, base.revision
-            adapter.save_pretrained(outputs[ADAPTER], save_embedding_layers=False)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(outputs[ADAPTER])
-            model = _merge_adapter(adapter, dtype)
-        save_model(model, tokenizer, outputs[MODEL])
+            self._save_adapter(adapter, tokenizer, outputs[ADAPTER])
+        else:
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(dtype)
+            save_model(model, tokenizer, outputs[MODEL])
+        if adapter and self.settings.merge:
+            _save_merged(adapter, dtype, tokenizer, outputs[MODEL])
         return outputs, largest_update
+
+    def _save_adapter(self, adapter: Any, tokenizer: Any, folder: Path) -> None:
+        remove(folder)
+        config = adapter.peft_config["default"]
+        config.base_model_name_or_path, config.revision = self.source.name, self.source.revision
+        if not self.source.revision:
+            config.base_model_name_or_path = str(self.source.folder)  # to be found from any working directory
+        adapter.save_pretrained(folder, save_embedding_layers=False)
+        adapter.generation_config.to_json_file(folder / "generation_config.json")
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
 
     def _set_stops(self, model: Any, tokenizer: Any) -> None:
         """Put the stop tokens in the config, the generation config and the tokenizer. Engines differ on that."""
@@ -189,3 +195,15 @@ class InitialModel:
         if tokenizer.pad_token_id is None or tokenizer.pad_token_id >= text_config.vocab_size:
             tokenizer.pad_token = tokenizer.eos_token
         model.generation_config.pad_token_id = tokenizer.pad_token_id
+
+
+def _save_merged(adapter: Any, dtype: torch.dtype, tokenizer: Any, folder: Path) -> None:
+    model, weights = merged_weights(adapter, dtype)
+    if getattr(model, "is_quantized", False):  # what is written is not
+        model.hf_quantizer = model._weight_conversions = None
+    save_model(model, tokenizer, folder, weights)
+    config = read_json_or_empty(folder / "config.json")
+    for part in (config, config.get("text_config") or {}):
+        part.pop("quantization_config", None)
+        part["dtype"] = str(dtype).removeprefix("torch.")
+    write_json(folder / "config.json", config)

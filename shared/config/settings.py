@@ -187,6 +187,11 @@ class JobSettings(BaseSettings):
         return self.data if isinstance(self.data, str) else " and ".join(self.data or ["the built-in sample"])
 
     @property
+    def reads_pairs(self) -> bool:
+        """Whether each row must have a rejected answer beside its chosen one."""
+        return False
+
+    @property
     def template_kwargs(self) -> dict[str, Any]:
         return dict(json.loads(self.chat_template_kwargs or "{}"))
 

@@ -42,6 +42,8 @@ def take_roles(fields: dict[str, Any], keys: set[str], columns: dict[str, str]) 
     if "chosen" in fields and not (mapped or "answer" in columns or "messages" in fields) and is_chat(fields["chosen"]):
         *context, answer = parsed_turns(fields.pop("chosen"))
         roles["messages"], mapped = [*map(as_context, context), answer], True
+    elif not (mapped or "answer" in columns) and keys & _DECISIVE_KEYS == {"chosen"} and "rejected" in keys:
+        roles["text"], mapped = fields.pop("chosen", None), True  # TRL's implicit prompt: both texts begin with it
     for role, names in KEYS.items():
         if role in columns or (mapped and role in _DECISIVE) or fields.keys().isdisjoint(names):
             continue

@@ -10,7 +10,7 @@ from typing import Any
 from shared.config.settings import format_columns
 from shared.data.marks import as_flag
 from shared.data.rows import Record, Row, RowCounts, UnusableRowError
-from shared.data.shapes import UnknownShapeError, has_rejected_answer, to_rows
+from shared.data.shapes import UnknownShapeError, has_rejected_answer, to_rows, with_rejected_answer
 from shared.data.sources import Source
 from shared.data.values import as_text, check_nesting, normal_key, present_fields
 from shared.errors import InputError, did_you_mean
@@ -42,6 +42,9 @@ def read_serialised_rows(source: Source, columns: dict[str, str], counts: RowCou
             unseen = {given: name for given, name in unseen.items() if normal_key(name) not in names}
         try:
             rows = _rows(record, source, columns, label_rates_answers)
+            if source.reads_pairs:
+                rejected = _rows(with_rejected_answer(record, columns), source, columns)[0]
+                rows = [replace(row, rejected=with_system(rejected, source.system).content) for row in rows]
         except UnusableRowError as error:
             counts.rows += 1
             counts.drop_unread(error, record.where)
@@ -53,14 +56,14 @@ def read_serialised_rows(source: Source, columns: dict[str, str], counts: RowCou
                 break
             continue
         counts.rows += len(rows)
-        if has_rejected_answer(record):
-            counts.cut("its rejected answer is not trained", record.where)
+        if has_rejected_answer(record) and not source.reads_pairs:
+            counts.cut("its rejected answer is not trained; `sft --loss dpo` trains on both", record.where)
         for row in rows:
             if source.system and row.messages:
                 own_systems += row.messages[0]["role"] == "system"
                 row = with_system(row, source.system)
             try:
-                body = _to_json(row.content).encode()
+                body = _to_json(row.content | {"origin": record.origin} if record.origin else row.content).encode()
             except UnicodeEncodeError:  # JSON allows lone surrogates, and no tokenizer takes them
                 counts.drop_unread(UnusableRowError("it holds half of a Unicode character"), row.where)
                 continue

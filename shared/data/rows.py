@@ -17,6 +17,7 @@ class Record(NamedTuple):
     where: str
     value: Any
     passage: bool = False  # cut from a longer text
+    origin: int = 0  # which of a setting's several sources it is from
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,13 @@ class Row:
     answer_ids: list[int] | None = None
     reply: str | None = None  # what the answer's ids spell, where draft wrote them
     template_kwargs: dict[str, Any] | None = None  # the row's own chat_template_kwargs
+    rejected: dict[str, Any] | None = None  # the content of the same row with its rejected answer, where pairs are read
+    origin: int = field(default=0, compare=False)
 
     @property
     def content(self) -> dict[str, Any]:
         """The fields that are set, without the row's place."""
-        return {key: value for key, value in vars(self).items() if value and key != "where"}
+        return {key: value for key, value in vars(self).items() if value and key not in ("where", "origin")}
 
     @property
     def question(self) -> Any:

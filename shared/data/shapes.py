@@ -19,6 +19,7 @@ from shared.data.rows import ColumnError, ExcludedRowError, Message, Record, Row
 from shared.data.values import as_structure, as_text, check_nesting, is_blank, normal_key, present_fields
 
 _REJECTED = frozenset(("rejected", "rejectedresponse", "rejectedmessages"))
+_CHOSEN = ("chosen", "chosenresponse", *KEYS["answer"], *KEYS["messages"])
 _SWITCHES = {"enablethinking": "enable_thinking", "reasoningeffort": "reasoning_effort"}
 _REASONING_MODES = ("on", "off", "none", "low", "medium", "high")  # in a `reasoning` column that holds no reasoning
 
@@ -31,6 +32,21 @@ def has_rejected_answer(record: Record) -> bool:
     if not isinstance(record.value, dict) or _REJECTED.isdisjoint(map(normal_key, record.value)):
         return False
     return not _REJECTED.isdisjoint(present_fields(record.value))
+
+
+def with_rejected_answer(record: Record, columns: dict[str, str]) -> Record:
+    """The record with its rejected answer in the place of the chosen one."""
+    if not has_rejected_answer(record):
+        raise UnusableRowError("it has no rejected answer, which --loss dpo needs")
+    fields = present_fields(record.value)
+    mapped = (normal_key(columns[role]) for role in ("answer", "messages") if role in columns)
+    chosen = next((key for key in (*mapped, *_CHOSEN) if key in fields), None)
+    if not chosen:
+        raise UnusableRowError("it has no chosen answer, which --loss dpo needs")
+    # Some data sets have the chosen chat a second time, as `messages`.
+    copies = {key for key in KEYS["messages"] if fields.get(key) == fields[chosen]}
+    rejected = fields[min(_REJECTED.intersection(fields))]
+    return record._replace(value=fields | dict.fromkeys({chosen, *copies}, rejected))
 
 
 def to_rows(

@@ -27,9 +27,14 @@ class Source:
     left_out: tuple[Path, ...] = ()  # of its folders and globs
     prompt_format: str | None = None
     system: str | None = None  # for the rows that have none
+    reads_pairs: bool = False
+    names: tuple[str, ...] = ()  # those that were joined
+    origins: dict[Path | str, int] = field(default_factory=dict)  # of each file and hub data set, its place in `names`
 
     def prompted(self, settings: JobSettings) -> "Source":
-        return replace(self, prompt_format=settings.prompt_format, system=settings.system)
+        return replace(
+            self, prompt_format=settings.prompt_format, system=settings.system, reads_pairs=settings.reads_pairs
+        )
 
     def digests(self) -> dict[str, str]:
         return file_digests(self.files) | self.commits
@@ -38,10 +43,11 @@ class Source:
         if self.left_out or len(self.files) > 1:
             left_out = f" Left out: {_listing(self.left_out)}." if self.left_out else ""
             logger.info(f"Reading {_listing(self.files)}.{left_out}")
-        for file in self.files:
-            yield from read_records(file, columns)
-        for name, commit in self.commits.items():
-            yield from hub_records(name, commit)
+        parts: list[Path | str] = [*self.files, *self.commits]
+        for part in parts:
+            records = read_records(part, columns) if isinstance(part, Path) else hub_records(part, self.commits[part])
+            origin = self.origins.get(part)
+            yield from (record._replace(origin=origin) for record in records) if origin else records
 
 
 def _listing(paths: tuple[Path, ...]) -> str:
@@ -54,8 +60,8 @@ def find_source(given: Sources, held_out: bool = False) -> Source:
     """Join the sources of one setting. `held_out` takes a folder's validation or test split."""
     names = [given] if isinstance(given, str) else list(given or ())
     files: dict[Path, Path] = {}
-    commits, left_out = {}, []
-    for name in names:
+    commits, left_out, origins = {}, [], dict[Path | str, int]()
+    for origin, name in enumerate(names):
         path = Path(name).expanduser()
         if path.is_file():
             chosen, others = [path], list[Path]()
@@ -66,16 +72,17 @@ def find_source(given: Sources, held_out: bool = False) -> Source:
         else:
             chosen, others = glob_files(path, held_out)
         if not chosen and is_hub_name(name) and suffix_of(path) not in SUFFIXES and not path.parent.is_dir():
-            commits[name] = hub_commit(name)
+            commits[name], origins[name] = hub_commit(name), origin
         elif not chosen:
             only = f" It has only {_listing(tuple(others))}." if others else ""
             raise InputError(
                 f"No data at {name}.{only} Name a {', '.join(SUFFIXES)} file, a folder of them, or a hub data set."
             )
         files |= {file.absolute(): file for file in chosen}
+        origins = {**dict.fromkeys(chosen, origin), **origins}
         left_out += others
     unread = tuple(path for path in left_out if path.absolute() not in files)
-    return Source(", ".join(names), tuple(files.values()), commits, unread)
+    return Source(", ".join(names), tuple(files.values()), commits, unread, names=tuple(names), origins=origins)
 
 
 def find_input(spec: RunSpec[Any], setting: str) -> Source:

@@ -49,6 +49,7 @@ class RowStore:
         """With `by_first_turn`, the question is the first user turn even where that is common."""
         self.source, self.counts, self.by_first_turn = source, RowCounts(), by_first_turn
         self.labels: list[str] = []  # those that `find_classes` has found
+        self._has_classes = False
         self._common: set[bytes] = set()
         self._database = sqlite3.connect("")  # SQLite's own temporary file, deleted on closing
         self._database.execute("CREATE TABLE rows (question BLOB, digest BLOB, location BLOB, body BLOB)")
@@ -130,15 +131,18 @@ class RowStore:
             yield question.hex(), _row(*row)
 
     def find_classes(self, are_stated: bool) -> None:
-        """Note each question's class, if the answers look like labels or are stated to be."""
-        if not (are_stated or are_labels(list(map(answer_of, self.sample())))):
+        """Note each question's class: its source, and its answer if the answers look like labels or are stated so."""
+        has_labels = are_stated or are_labels(list(map(answer_of, self.sample())))
+        self._has_classes = has_labels or len(self.source.names) > 1
+        if not self._has_classes:
             return
-        self._database.execute("CREATE TABLE classes (question TEXT PRIMARY KEY, label TEXT)")
-        labels = ((question, as_label(answer_of(row))) for question, row in self.in_file_order())
-        upsert = "INSERT INTO classes VALUES (?, ?) ON CONFLICT DO UPDATE SET label = MIN(label, excluded.label)"
-        self._database.executemany(upsert, track(labels, "Finding the classes"))
+        self._database.execute("CREATE TABLE classes (question TEXT PRIMARY KEY, label TEXT, origin INTEGER)")
+        rows = self.in_file_order()
+        classes = ((question, as_label(answer_of(row)) if has_labels else "", row.origin) for question, row in rows)
+        upsert = "INSERT INTO classes VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET label = MIN(label, excluded.label)"
+        self._database.executemany(upsert, track(classes, "Finding the classes"))
         by_size = "SELECT label FROM classes GROUP BY label ORDER BY COUNT(*) DESC, label LIMIT ?"
-        self.labels = [label for (label,) in self._database.execute(by_size, (10 * MOST_LABELS,))]
+        self.labels = [label for (label,) in self._database.execute(by_size, (10 * MOST_LABELS * has_labels,))]
 
     def question_digests(self, by_class: bool = False) -> Iterator[str]:
         """Yield the questions' digests in rising order, or `by_class` if there are any. Some may be taken meanwhile.
@@ -147,7 +151,7 @@ class RowStore:
         """
         most = _LARGE_GROUP * self.size() / max(1, self.questions())
         late = set() if self.by_first_turn else {*self._groups("HAVING COUNT(*) > ?", most), *self._common}
-        for question in self._by_class() if by_class and self.labels else self._by_digest():
+        for question in self._by_class() if by_class and self._has_classes else self._by_digest():
             if question not in late:
                 yield question.hex()
         by_size = sorted((self._size_of(question), question) for question in late)
@@ -161,8 +165,8 @@ class RowStore:
     def _by_class(self) -> Iterator[bytes]:
         """One question of each class, and then each class by its share. Its last question comes last, to be trained."""
         query = """SELECT question FROM (
-            SELECT question, ROW_NUMBER() OVER (PARTITION BY label ORDER BY question) AS rank,
-            COUNT(*) OVER (PARTITION BY label) AS size FROM classes)
+            SELECT question, ROW_NUMBER() OVER (PARTITION BY label, origin ORDER BY question) AS rank,
+            COUNT(*) OVER (PARTITION BY label, origin) AS size FROM classes)
             ORDER BY rank = size, (rank - 1.0) / size, size DESC, question"""
         questions = (bytes.fromhex(question) for (question,) in self._database.execute(query))
         return filter(self._size_of, questions)

@@ -18,10 +18,9 @@ from shared.evaluation.in_torch import TorchRuntime, TransformersTokenizer, cont
 from shared.evaluation.local import Encoded, LocalModel, Runtime
 from shared.files import file_digests
 from shared.logs import logger
-from shared.model.adapters import ADAPTER_CONFIG, base_of, needs_whole_model, with_adapter
+from shared.model.adapters import ADAPTER_CONFIG, base_of, needs_whole_model, with_adapter, with_own_tokenizer
 from shared.model.devices import Compute, free_memory
 from shared.model.loading import SMALL_FILES, find_folder, load_model, model_digests, open_model, require_loadable
-from shared.model.tokenizer import TOKENIZER_FILES, load_tokenizer
 from shared.run.lineage import model_of_run
 
 # llama.cpp rounds activations, which moves a coarse file this far at most. A misread layout is much further.
@@ -80,11 +79,8 @@ def _open_folder(name: str, compute: Compute, options: TemplateOptions, trust_re
     folder = find_folder(name, "--model", SMALL_FILES)
     is_adapter = (folder / ADAPTER_CONFIG).is_file()
     source = open_model(base_of(folder) if is_adapter else name, trust_remote_code)
+    source = with_own_tokenizer(source, folder, trust_remote_code) if is_adapter else source
     tokenizer, stop_ids = source.tokenizer, source.stop_ids
-    if is_adapter and any((folder / file).exists() for file in TOKENIZER_FILES):
-        tokenizer = load_tokenizer(folder, trust_remote_code)
-        tokenizer.chat_template = tokenizer.chat_template or getattr(source.tokenizer, "chat_template", None)
-        stop_ids = [token for token in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if token is not None]
     if tokenizer is None:
         raise InputError(f"{name} has no tokenizer, so it takes no text. Add one to its folder.")
     require_loadable(source.config)

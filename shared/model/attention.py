@@ -31,10 +31,15 @@ def flash_takes(tensor: Tensor) -> bool:
     )
 
 
-def causal_varlen(query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int, scale: float) -> Tensor:
-    """Attention within rows that lie end to end in [tokens, heads, width], from `starts` [rows + 1] in int32."""
-    rows = starts, starts, longest, longest
-    output: Any = varlen.varlen_attn(query, key, value, *rows, scale=scale, window_size=(-1, 0), **_GROUPED_HEADS)
+def causal_varlen(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int, scale: float, window: int | None
+) -> Tensor:
+    """Attention within rows that lie end to end in [tokens, heads, width], from `starts` [rows + 1] in int32.
+
+    A token sees the last `window` tokens, itself among them, or else all before it.
+    """
+    rows, seen = (starts, starts, longest, longest), (window - 1 if window else -1, 0)
+    output: Any = varlen.varlen_attn(query, key, value, *rows, scale=scale, window_size=seen, **_GROUPED_HEADS)
     return output
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import StaticLayer
 
-from shared.model.families import family_of, has_steady_rope
+from shared.model.families import family_of, has_experts, has_steady_rope
 from shared.model.graphs import capture
 from shared.model.tuning import agrees, is_tuned
 
@@ -68,7 +68,8 @@ class CapturedDecoder:
 def can_capture(model: Any) -> bool:
     """Whether no Python number changes between this model's steps, and a captured step then gives the plain logits."""
     config, device = model.config.get_text_config(), model.device
-    is_static = family_of(config).plain_head and has_steady_rope(config) and not getattr(config, "sliding_window", None)
+    is_static = has_steady_rope(config) and not getattr(config, "sliding_window", None) and not has_experts(config)
+    is_static &= family_of(config).plain_head
     if not (is_tuned(device) and is_static) or getattr(model, "is_quantized", False):
         return False
     ids = torch.arange(2 * (_PROBE_PROMPT + _PROBE_STEPS), device=device).view(2, -1) % config.vocab_size

@@ -11,7 +11,8 @@ DRAFTER_ENGINES = ("SGLang", "vLLM", "llama.cpp")
 @dataclass(frozen=True)
 class Family:
     plain_head: bool = False  # the logits are the head's output, neither scaled, capped nor biased
-    packs: bool = False  # attention alone mixes tokens, so rows can share one flat batch
+    divides_logits: bool = False  # they are that output divided by the config's logits_scaling
+    packs: bool = False  # its attention layers take the bounds of rows, so that these can share one flat batch
     gguf: bool = False  # qat's file of it is tested in llama.cpp
     live: bool = False  # live knows how the engines lay out its weights
     split_cache: bool = False  # bench's cache implements its attention
@@ -39,16 +40,35 @@ FAMILIES = {  # by model_type
     "qwen3_5_text": Family(plain_head=True, gguf=True, live=True, drafter_in=("SGLang", "llama.cpp")),
     "smollm3": Family(**_ATTENTION_ONLY),
     "gemma4_text": Family(drafter_in=("SGLang", "llama.cpp")),
-    **dict.fromkeys(("gemma3_text", "granite", "granitemoehybrid", "gpt_neox", "mixtral", "phi"), Family(gguf=True)),
-    "qwen3_moe": Family(gguf=True, drafter_in=("SGLang",)),
+    **dict.fromkeys(("gemma3_text", "gpt_neox", "mixtral"), Family(**_ATTENTION_ONLY, gguf=True)),
+    **dict.fromkeys(("granite", "granitemoehybrid"), Family(divides_logits=True, packs=True, gguf=True)),
+    "granitemoe": Family(divides_logits=True, packs=True),
+    "phi": Family(gguf=True),
+    "qwen3_moe": Family(**_ATTENTION_ONLY, gguf=True, drafter_in=("SGLang",)),
+    **dict.fromkeys(("olmoe", "qwen2_moe"), Family(packs=True, plain_head=True)),
+    "qwen3_5_moe_text": Family(plain_head=True, drafter_in=("SGLang",)),
     **dict.fromkeys(("gpt_oss", "kimi_k2"), Family(drafter_in=("SGLang", "vLLM"))),
-    **dict.fromkeys(("qwen3_next", "qwen3_5_moe_text", "deepseek_v2", "deepseek_v3", "lfm2"), _SGLANG_ONLY),
+    **dict.fromkeys(("qwen3_next", "deepseek_v2", "deepseek_v3", "lfm2"), _SGLANG_ONLY),
 }
 
 
 def family_of(config: Any) -> Family:
     """A model that is not listed has none of the features."""
     return FAMILIES.get(config.model_type, Family())
+
+
+def logit_scale(config: Any) -> float | None:
+    """The factor from the head's output to the logits. None where they are capped or biased, or that is not known."""
+    family = family_of(config)
+    if getattr(config, "final_logit_softcapping", None):
+        return None
+    return 1 / config.logits_scaling if family.divides_logits else 1.0 if family.plain_head else None
+
+
+def has_experts(config: Any) -> bool:
+    return bool(getattr(config, "num_experts_per_tok", 0)) and any(
+        getattr(config, name, 0) for name in ("num_experts", "num_local_experts", "n_routed_experts")
+    )
 
 
 def has_steady_rope(config: Any) -> bool:
@@ -66,7 +86,7 @@ def require_feature(config: Any, feature: str, job: str) -> None:
 def markdown_table() -> str:
     rows = [["`model_type`", "`sft`", "`qat`", "`eval`", "`live`", "`bench`", "a drafter is served by"], ["---"] * 7]
     for name, family in [*FAMILIES.items(), ("any other", Family())]:
-        sft = "flat batches" if family.packs else "one row a pass" if family.plain_head else "the model's own head"
+        sft = "flat batches" if family.packs else "padded batches" if family.plain_head else "one row a pass"
         live, bench = ("yes" if feature else "no" for feature in (family.live, family.split_cache))
         rows.append(
             [

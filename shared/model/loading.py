@@ -122,7 +122,7 @@ def _refuse_adapter(name: str, folder: Path) -> None:
         base = _read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "another model"
         raise InputError(
             f"--model {name} holds a peft adapter for {base}. Name the merged model: sft saves it as OUT/model, and "
-            "peft's merge_and_unload() makes it from any adapter."
+            "peft's merge_and_unload() makes it from any adapter. To train the adapter further, give sft --adapter."
         )
 
 

@@ -100,6 +100,11 @@ def _losses_leaving_gradient(logits: Tensor, targets: Tensor, head: Tensor, budg
     return torch.cat([_CHUNK_LOSSES[overwrite](logits[rows], targets[rows], overwrite)[0] for rows in chunks])
 
 
+def _add_head_gradient(total: Tensor, logit_gradient: Tensor, hidden: Tensor, budget: int) -> None:
+    for words in logit_chunks(len(total), total.T, budget):
+        total[words] += logit_gradient[:, words].T @ hidden
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     """Overwrites each chunk of logits with its own gradient, so that only one copy of one chunk ever exists."""
 
@@ -117,8 +122,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if with_gradient:
                 ctx.hidden_gradient[part] = logits @ weight
             if ctx.head_gradient is not None:
-                for words in logit_chunks(len(head), head.T, inner):
-                    ctx.head_gradient[words] += logits[:, words].T @ hidden[part]
+                _add_head_gradient(ctx.head_gradient, logits, hidden[part], inner)
         return total
 
     @staticmethod
@@ -135,26 +139,41 @@ def cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
 
 
 class _ChunkedTokenLosses(torch.autograd.Function):
-    """With a frozen head, each token's gradient is its own, so it can be weighted after its logits have gone."""
+    """Each token's gradient in `hidden` is its own, so it can be weighted after its logits have gone.
+
+    The head's is a sum over the tokens, so for a head that is trained the backward pass makes the logits again.
+    """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-        outer, inner = CROSS_ENTROPY_LOGITS[head.device.type]
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
+        weight, (outer, inner) = head.to(hidden.dtype), CROSS_ENTROPY_LOGITS[head.device.type]
         losses, ctx.gradient = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+        ctx.save_for_backward(*((hidden, head, targets) if head.requires_grad else ()))
         for part in logit_chunks(len(hidden), head, outer):
-            logits = hidden[part] @ head.T
-            losses[part] = _losses_leaving_gradient(logits, targets[part], head, inner, True)
-            ctx.gradient[part] = logits @ head
+            logits = hidden[part] @ weight.T
+            losses[part] = _losses_leaving_gradient(logits, targets[part], head, inner, with_gradient)
+            if with_gradient:
+                ctx.gradient[part] = logits @ weight
         return losses
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return (ctx.gradient * upstream[:, None]).to(ctx.gradient.dtype), None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        head_gradient = None
+        if ctx.needs_input_grad[1]:
+            hidden, head, targets = ctx.saved_tensors
+            weight, (outer, inner) = head.to(hidden.dtype), CROSS_ENTROPY_LOGITS[head.device.type]
+            head_gradient = torch.zeros_like(head, dtype=torch.float32)
+            weighted = (hidden * upstream[:, None]).to(hidden.dtype)
+            for part in logit_chunks(len(hidden), head, outer):
+                logits = hidden[part] @ weight.T
+                _losses_leaving_gradient(logits, targets[part], head, inner, True)
+                _add_head_gradient(head_gradient, logits, weighted[part], inner)
+        return (ctx.gradient * upstream[:, None]).to(ctx.gradient.dtype), head_gradient, None, None
 
 
 def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-    """The cross-entropy of each token, [tokens]; differentiable in `hidden` alone."""
-    return _ChunkedTokenLosses.apply(hidden, head, targets)
+    """The cross-entropy of each token, [tokens]."""
+    return _ChunkedTokenLosses.apply(hidden, head, targets, torch.is_grad_enabled())
 
 
 def relative_distance(state: Tensor, target: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ def model_of_run(name: str) -> str:
     if (folder / "config.json").exists() or not ((folder / RECORD).exists() or report.get("job") == "pipeline"):
         return name
     models = [output for output in report.get("outputs", ()) if Path(output).name in _MODELS]
+    models = models or [output for output in report.get("outputs", ()) if Path(output).name in _OUTPUTS]
     if not models:
         states = {None: "has not finished", "failed": "has failed", "dry-run": "is a dry run"}
         state = states.get(report.get("status"), f"is of {report.get('job')}, which writes none")

@@ -131,7 +131,7 @@ def parallelize(module: nn.Module, blocks: Sequence[nn.Module], compute: Compute
     moved: set[int] = set()
     for part in (*blocks, module):
         for parameter in part.parameters():
-            if id(parameter) not in moved:
+            if id(parameter) not in moved and parameter.is_floating_point():  # quantised ones are loaded in place
                 dtype = torch.float32 if parameter.requires_grad or parameter.ndim < 2 else compute.dtype
                 parameter.data = parameter.data.to(compute.device, dtype, copy=True)
         if mesh:

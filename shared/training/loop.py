@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from shared.data.examples import Example, batch_indices
+from shared.data.examples import batch_indices
 from shared.errors import Interrupted, defer_signals
 from shared.logs import logger, track
 from shared.model.devices import Compute, keeping_freed_memory
@@ -26,6 +26,7 @@ from shared.training.settings import TrainingSettings
 
 _READ_EVERY = {"cpu": 1, "cuda": 10}  # steps; reading a loss waits for the GPU
 _EVAL_ROWS_AT_ONCE = 256
+_EVALUATIONS_WITH_PATIENCE = 20
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Task:
     split: Callable[[list[Any], int], list[list[Any]]]
     collate: Callable[[list[Any]], Any]  # must take an empty list too
     # draw(example, step) gives the row to use, where that is random. `step` is None in evaluation.
-    draw: Callable[[Example, int | None], Any] = lambda example, _: example
+    draw: Callable[[Any, int | None], Any] = lambda example, _: example
     weight: Callable[[Any], float] = lambda row: row.trained_tokens  # a row's part in what the loss is divided by
     describe: Callable[[float], str] = "loss {:.4f}".format  # the result of an evaluation, in which less is better
     gain_lr: float = 1  # gains and biases learn at this many times --lr
@@ -106,19 +107,25 @@ class Trainer:
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         return torch.stack([loss, norm / world_size()])  # every rank has the whole norm, and `train` sums the ranks
 
-    @torch.no_grad()
-    def evaluate(self, rows: Sequence[Example]) -> float:
-        """The mean loss over these rows, on all ranks."""
+    def eval_batches(self, rows: Sequence[Any]) -> Iterator[tuple[Any, float]]:
+        """Yield this rank's batches of the rows for evaluation, each with a part of the weight of all ranks' rows."""
         self.module.eval()
-        total, tokens = torch.zeros((), device=self.device), 0.0
         for start in range(0, len(rows), _EVAL_ROWS_AT_ONCE):
             indices = range(len(rows))[start : start + _EVAL_ROWS_AT_ONCE]
             some = [self.task.draw(rows[index], None) for index in indices]
-            tokens += sum(map(self.task.weight, some))
-            for batch in self._batches(self._own_passes(some)):
-                total += self.module(batch)
+            passes = self._own_passes(some)
+            weight = sum(map(self.task.weight, some)) / len(passes)
+            yield from ((batch, weight) for batch in self._batches(passes))
         if self.settings.sharded:
             self.module.reshard()  # without a backward pass, the root stays gathered
+
+    @torch.no_grad()
+    def evaluate(self, rows: Sequence[Any]) -> float:
+        """The mean loss over these rows, on all ranks."""
+        total, tokens = torch.zeros((), device=self.device), 0.0
+        for batch, weight in self.eval_batches(rows):
+            total += self.module(batch)
+            tokens += weight
         all_reduce_sum(total)
         return total.item() / tokens
 
@@ -131,16 +138,18 @@ def finite_check(progress: Progress) -> Check:
 
 def train(
     trainer: Trainer,
-    rows: Sequence[Example],
-    validation: Sequence[Example],
+    rows: Sequence[Any],
+    validation: Sequence[Any],
     progress: Progress,
     run: Run,
-    held_out: Sequence[Example] = (),
+    held_out: Sequence[Any] = (),
+    patience: int | None = None,
 ) -> None:
     """Train from `progress`, which is updated in place, to the end.
 
     The weights that did best on `validation` are left in the checkpoint folder; without validation rows, the last.
-    Their loss on `held_out` is recorded, and decides nothing.
+    Their loss on `held_out` is recorded, and decides nothing. Training ends early once `patience` evaluations in a row
+    have brought no new best.
     """
     settings = trainer.settings
     checkpoints = Checkpoints(run.checkpoint, settings.sharded, trainer.parameters, trainer.optimizer)
@@ -148,6 +157,8 @@ def train(
         checkpoints.restore(progress.step)
     total = settings.total_steps(len(rows))
     interval = settings.eval_every or settings.steps_per_epoch(len(rows))
+    if patience and not settings.eval_every:  # one for each epoch would rarely use it up
+        interval = min(interval, math.ceil(total / _EVALUATIONS_WITH_PATIENCE))
     unread: dict[int, Tensor] = {}  # the figures of the steps that are not logged yet
 
     def rows_of(step: int) -> list[Any]:
@@ -189,6 +200,7 @@ def train(
                 if has_improved and math.isfinite(loss):
                     progress.best_step, progress.best_loss, save = step, loss, True
                     progress.held_out_loss = trainer.evaluate(held_out) if validation and held_out else None
+                progress.finished |= bool(patience and step - progress.best_step >= patience * interval)
             if stop or save or progress.finished:
                 checkpoints.save(progress, blocks=stop or progress.finished)
                 saved_at = time.monotonic()

@@ -18,6 +18,24 @@ def test_the_gpu_trains_as_the_cpu_does(sft, tiny_model, name, rank, dtype, tole
     assert losses(on_gpu) == pytest.approx(losses(sft("cpu", **settings)), rel=tolerance)
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma3", {}),
+        ("mixtral", {"lora_rank": 4}),
+        ("qwen35", {"loss": "dpo", "lr": 1e-4}),
+        ("llama", {"lora_rank": 4, "load_in": "4bit"}),
+        ("llama", {"lora_rank": 4, "load_in": "8bit", "merge": False}),
+    ],
+)
+def test_further_families_and_modes(sft, narrow_model, name, settings):
+    if "load_in" in settings:
+        pytest.importorskip("bitsandbytes")
+    settings = settings | {"model": narrow_model(name), "eval_rows": 3}
+    on_gpu = sft("gpu", device="cuda", dtype="bf16", **settings)
+    assert losses(on_gpu) == pytest.approx(losses(sft("cpu", **settings)), rel=5e-2)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
 def test_two_gpus_train_as_one_does(sft, sharding):

@@ -12,7 +12,7 @@ import pytest
 
 from tests.integration.programs import run
 
-ORACLES = ["dflash==0.1.0", "specforge==0.2.0"]
+ORACLES = ["dflash==0.1.0", "specforge==0.2.0", "trl==1.21.0"]
 CONDA_PACKAGES = [
     "actionlint=1.7",
     "docker-compose=5",
@@ -79,7 +79,7 @@ def debian_tools():
 
 @pytest.fixture(scope="session")
 def oracles(cache):
-    """Puts dflash and SpecForge on the path. Their own pins would replace torch, so they come without them."""
+    """Puts dflash, SpecForge and TRL on the path, without their own pins, which would replace torch."""
     folder = cache / "-".join(ORACLES)
     if not folder.exists():
         partial = cache / "oracles.partial"

@@ -43,6 +43,18 @@ def test_a_step_of_sft_never_waits(job, sft_settings):
     assert steps["syncs"][1:] == [0, 0, 0], steps["sync_lines"]  # the first compares the tuned paths
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma3", {"loss": "dpo", "load_in": "4bit", "lora_rank": 4}),
+        *in_release(("granite4", {"loss": "dpo"}), ("llama", {"lora_rank": 4, "merge": False, "load_in": "4bit"})),
+    ],
+)
+def test_nor_does_one_on_pairs_or_over_4_bits(job, sft_settings, narrow_model, name, settings):
+    [steps] = job("sft", sft_settings | settings | {"model": narrow_model(name), "eval_rows": 3}, STEP)
+    assert steps["syncs"][1:] == [0, 0, 0], steps["sync_lines"]
+
+
 def test_a_step_of_draft_never_waits(job, draft_settings):
     [steps] = job("draft", draft_settings | {"softmax_tokens": 64, "max_steps": 3, "cache_states": True}, STEP)
     assert steps["syncs"][1:] == [0, 0], steps["sync_lines"]

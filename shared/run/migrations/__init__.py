@@ -66,7 +66,7 @@ def _as_format_3(folder: Path, **fields: Any) -> RunRecord:
     if record.job == "qat":
         record.built_in["rotate"] = True
     if record.job == "sft":
-        record.built_in["validate_on_held_out"] = True
+        record.built_in.update(validate_on_held_out=True, lora_on_all_linear=True, balancing_loss=False)
     published = read_json_or_empty(folder / "report.json").get("outputs", {})
     for name in record.outputs:
         named_early = record.job == "draft" or name.endswith(".log")

@@ -6,22 +6,41 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from jobs.sft.loss import make_task
+from jobs.sft.loss import FLAT, PADDED, SINGLE, layout_of, make_task
 from jobs.sft.settings import SftSettings
 from shared.data.examples import Example
 from shared.model import losses, packing
 from shared.model.devices import Compute
 from shared.model.tiny import save_tiny_model
 from shared.training.loop import Trainer
-from tests.helpers import CPU, MODELS, narrow
+from tests.helpers import CPU, GGUF_MODELS, HYBRID, in_release, narrow
 
-# Beyond the usual models: each of these would be wrong in a flat batch, or with a plain head.
-OTHERS = {
+_EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5, "moe_intermediate_size": 32}
+_SHARED = _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
+_WINDOWS = {"use_sliding_window": True, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_MAMBA = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
+FAMILIES = GGUF_MODELS | {
     "window": ("mistral", {"sliding_window": 4}),
+    "qwen2-window": ("qwen2", _WINDOWS),
     "capped": ("gemma2", {"final_logit_softcapping": 1.0}),
-    "phi3": ("phi3", {"pad_token_id": None}),
+    "gemma3-capped": ("gemma3_text", {"final_logit_softcapping": 1.0}),
+    "dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
     "smollm3": ("smollm3", {"pad_token_id": None}),
+    "granite-mamba": ("granitemoehybrid", GGUF_MODELS["granite4"][1] | _MAMBA),
+    "granite4-experts": ("granitemoehybrid", GGUF_MODELS["granite4"][1] | _EXPERTS | {"num_local_experts": 4}),
+    "granitemoe": ("granitemoe", GGUF_MODELS["granite"][1] | _EXPERTS | {"num_local_experts": 4}),
+    "mixtral": ("mixtral", _EXPERTS | {"num_local_experts": 4}),
+    "olmoe": ("olmoe", _EXPERTS | {"num_experts": 4, "pad_token_id": None}),
+    "qwen2_moe": ("qwen2_moe", _SHARED),
+    "qwen35_moe": ("qwen3_5_moe_text", HYBRID | _SHARED | narrow("qwen35")),
 }
+LAYOUTS = dict.fromkeys(("qwen35", "qwen35_moe", "granite-mamba"), PADDED)
+LAYOUTS |= dict.fromkeys(("capped", "gemma3-capped", "dynamic", "phi"), SINGLE)
+
+
+def save_family(folder, name):
+    model_type, config = FAMILIES[name]
+    return save_tiny_model(folder, model_type, **narrow(name) | config)
 
 
 def examples():
@@ -35,33 +54,53 @@ def examples():
 
 def stock_step(folder, rows):
     model, tokens = AutoModelForCausalLM.from_pretrained(folder), sum(row.trained_tokens for row in rows)
-    total = 0
+    total = plain = 0
+    options = {"output_router_logits": True} if getattr(model.config, "num_experts_per_tok", 0) else {}
     for row in rows:
         ids = torch.tensor([row.ids])
-        labels = ids.masked_fill(~torch.tensor([row.is_answer]), -100)
-        total = total + model(ids, labels=labels).loss * row.trained_tokens / tokens
+        labels = ids.masked_fill(~torch.tensor([row.is_answer]), -100)[:, 1:]
+        outputs = model(ids[:, :-1], labels=labels, shift_labels=labels, use_cache=False, **options)
+        total = total + outputs.loss * row.trained_tokens / tokens
+        plain += torch.nn.functional.cross_entropy(outputs.logits[0], labels[0], reduction="sum").item() / tokens
     total.backward()
-    return total.detach(), {f"model.{name}": each.grad for name, each in model.named_parameters()}
+    return total.detach(), plain, {f"model.{name}": each.grad for name, each in model.named_parameters()}
 
 
 def assert_same_step(folder, **settings):
     settings, rows = SftSettings(**settings), examples()
-    task = make_task(AutoModelForCausalLM.from_pretrained(folder), settings, 64, CPU)
+    task = make_task(AutoModelForCausalLM.from_pretrained(folder), settings, CPU)
     trainer = Trainer(task, settings, CPU)
-    loss, gradients = stock_step(folder, rows)
+    loss, without_balancing, gradients = stock_step(folder, rows)
     torch.testing.assert_close(trainer.accumulate(rows), loss)
     ours = {name: each.grad for name, each in trainer.parameters.items()}
     torch.testing.assert_close(ours, gradients, atol=1e-5, rtol=1e-4)
-    assert trainer.evaluate(rows) == pytest.approx(loss.item(), rel=1e-5)
+    assert trainer.evaluate(rows) == pytest.approx(without_balancing, rel=1e-5)
     return task
 
 
-@pytest.mark.parametrize("name", [*MODELS, *OTHERS])
-@pytest.mark.parametrize("recompute", [False, True])
+_RECOMPUTED = ("tied", "qwen35", "mixtral", "capped")
+
+
+@pytest.mark.parametrize(
+    ("name", "recompute"),
+    [
+        *((name, False) for name in FAMILIES),
+        *((name, True) for name in _RECOMPUTED),
+        *in_release(*((name, True) for name in FAMILIES if name not in _RECOMPUTED)),
+    ],
+)
 def test_loss_and_gradients_are_those_of_stock_transformers(tmp_path, name, recompute):
-    model_type, config = (MODELS | OTHERS)[name]
-    task = assert_same_step(save_tiny_model(tmp_path, model_type, **config | narrow(name)), recompute=recompute)
-    assert task.module.packs == (name not in ("qwen35", "window", "capped"))
+    task = assert_same_step(save_family(tmp_path, name), recompute=recompute)
+    assert layout_of(task.module.config) == LAYOUTS.get(name, FLAT)
+    assert (len(task.split(examples(), 1)) < len(examples())) == (LAYOUTS.get(name) != SINGLE)
+
+
+@pytest.mark.parametrize(("ranks", "budget"), [(1, 50), (2, 100), (4, 1000), (16, 10)])
+def test_padded_passes_keep_the_budget_and_every_row_and_are_mostly_full(ranks, budget):
+    passes = packing.split_by_length(examples(), ranks, budget)
+    assert len(passes) % ranks == 0 and sorted(row for part in passes for row in part) == sorted(examples())
+    for batch in (packing.pad(part, CPU.device) for part in passes if len(part) > 1):
+        assert 0.85 * batch.ids.numel() <= len(batch.row_index) <= batch.ids.numel() <= budget
 
 
 @pytest.mark.parametrize("batch_tokens", [1, 30, 64])
@@ -93,8 +132,8 @@ def test_a_long_common_beginning_still_counts_against_the_budget(share, passes):
 
 def test_bf16_gradients_are_those_of_fp32_up_to_rounding(tiny_model):
     settings, compute = SftSettings(), Compute(CPU.device, torch.bfloat16)
-    task = make_task(AutoModelForCausalLM.from_pretrained(tiny_model()), settings, 64, compute)
-    trainer, (loss, gradients) = Trainer(task, settings, compute), stock_step(tiny_model(), examples())
+    task = make_task(AutoModelForCausalLM.from_pretrained(tiny_model()), settings, compute)
+    trainer, (loss, _, gradients) = Trainer(task, settings, compute), stock_step(tiny_model(), examples())
     assert trainer.accumulate(examples()).item() == pytest.approx(loss.item(), rel=1e-3)
     assert all(
         (each.grad - gradients[name]).norm() < 0.03 * each.grad.norm() for name, each in trainer.parameters.items()

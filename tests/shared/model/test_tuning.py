@@ -124,7 +124,7 @@ def test_sfts_blocks_compile_whole_and_not_again_for_other_shapes(narrow_model, 
                     target_modules="all-linear", lora_dropout=0.1 * (backend == "inductor"), init_lora_weights=False
                 ),
             )
-        trainer = Trainer(make_task(model, settings, 512, compute), settings, compute)
+        trainer = Trainer(make_task(model, settings, compute), settings, compute)
         for lengths in [9, 30, 17], [40, 41], [25], [5, 6, 7, 50, 12]:
             trainer.accumulate([Example.of([3, 4, 5], list(range(size, 2 * size))) for size in lengths])
             graphs.append(counters["stats"]["unique_graphs"])
