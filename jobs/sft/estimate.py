@@ -77,6 +77,8 @@ def _needs(settings: SftSettings, data: Data, compute: Compute, adapter_weights:
         sizes = [module.weight.numel() for module in linears]
         state += (_QUANTISED_BYTES[bits] - item) * sum(sizes) + item * max(sizes)
     copies = 0 if adapter_weights or settings.recompute or item == 4 else 2 * weights
+    if adapter_weights and {"all", "experts"} & {*settings.lora_targets}:  # peft keeps each with its update added
+        state += item * sum(each.numel() for each in experts) / (config.num_hidden_layers if settings.recompute else 1)
     state = state / settings.ranks if settings.sharded else state + copies
 
     longest, layers = int(data.train.lengths().max()) * (1 + settings.reads_pairs), config.num_hidden_layers

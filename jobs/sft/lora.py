@@ -1,11 +1,13 @@
 """The adapter (Hu et al., 2021): which weights get one, and an earlier one to go on from."""
 
+import math
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from transformers.pytorch_utils import Conv1D
 
 from jobs.sft.settings import ADAPTER, MODEL, SftSettings
@@ -17,11 +19,21 @@ from shared.model.loading import SMALL_FILES, find_folder, model_digests
 _ROUTER = re.compile(r"\.(gate|shared_expert_gate)$|\.router\b")
 _ATTENTION = re.compile(r"attn|attention|mamba|mixer")
 _LAYER = re.compile(r".*?\.\d+\.")
+_MLP = re.compile("MLP|Mlp|Mo[eE]|FeedForward")
+_WITH_FUSED_MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # peft refuses their out_proj
 _NOT_PLAIN = ("use_dora", "lora_bias", "modules_to_save", "layer_replication", "alora_invocation_tokens")
+_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # starts from which peft rewrites the base's weights
+_OF_TABLES = re.compile(r"lora_embedding_|(embed|lm_head|wte|output)\w*\.(lora_[AB]\.|base_layer\.)?weight$")
 
 
-def _group(path: str) -> str:
-    return "attention" if _ATTENTION.search(path) else "mlp"
+def _group(decoder: Any, path: str) -> str:
+    owner = type(decoder.get_submodule(path.rpartition(".")[0])).__name__
+    return "attention" if _ATTENTION.search(path) and not _MLP.search(owner) else "mlp"
+
+
+def _shapes(adapter: Path) -> dict[str, list[int]]:
+    with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
+        return {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
 
 
 def find_targets(model: Any, wanted: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -33,8 +45,10 @@ def find_targets(model: Any, wanted: Collection[str]) -> tuple[dict[str, Any], d
     kinds = torch.nn.Linear, Conv1D
     linears = {path: each for path, each in decoder.named_modules() if isinstance(each, kinds) and each is not head}
     linears = {path: each for path, each in linears.items() if not _ROUTER.search(path)}
+    if decoder.config.model_type in _WITH_FUSED_MAMBA:
+        linears = {path: each for path, each in linears.items() if not path.endswith(".out_proj")}
     experts = {path: each for path, each in decoder.named_parameters() if each.ndim == 3 and "experts." in path}
-    names = {path: {"all", _group(path), path.rpartition(".")[2]} for path in linears}
+    names = {path: {"all", _group(decoder, path), path.rpartition(".")[2]} for path in linears}
     names |= {path: {"all", "experts"} for path in experts}
     known = sorted(set().union(*names.values()))
     for name in set(wanted) - set(known):
@@ -48,10 +62,7 @@ def find_targets(model: Any, wanted: Collection[str]) -> tuple[dict[str, Any], d
 def trained_weights(model: Any, settings: SftSettings, earlier: Path | None) -> int:
     """How many weights the adapter has."""
     if earlier:
-        from safetensors import safe_open
-
-        with safe_open(earlier / ADAPTER_WEIGHTS, "pt") as file:
-            return sum(torch.Size(file.get_slice(name).get_shape()).numel() for name in file.offset_keys())
+        return sum(map(math.prod, _shapes(earlier).values()))
     linears, experts = find_targets(model, settings.lora_targets)
     if experts and settings.lora_dropout:
         raise InputError("peft has no dropout for experts. Leave out --lora-dropout, or add --lora-targets attention.")
@@ -120,6 +131,8 @@ def check_adapter(folder: Path, settings: SftSettings, base: Path) -> None:
     """Refuse an adapter that cannot be merged as plain LoRA, or that the settings contradict."""
     config = read_json_or_empty(folder / ADAPTER_CONFIG)
     special = [name for name in _NOT_PLAIN if config.get(name)] + ["bias"] * (config.get("bias", "none") != "none")
+    special += [f"a start by {name}" for name in _CHANGES_BASE if name in str(config.get("init_lora_weights")).lower()]
+    special += ["weights of the embedding or the head"] * any(map(_OF_TABLES.search, _shapes(folder)))
     if config.get("peft_type") != "LORA" or special:
         raise InputError(
             f"--adapter is not plain LoRA: it has {', '.join(special) or config.get('peft_type')}. Merge it with "

@@ -97,9 +97,20 @@ def shares_prefixes(model: Any) -> bool:
     return layout_of(config) == FLAT and not dropout and not getattr(config, "attention_dropout", 0)
 
 
+def _turn_off_dropout(model: Any) -> None:
+    """Also the noise of routers. Modules keep these as a `Dropout`, as a number of their own, or in their config."""
+    for owner in (model.config.get_text_config(), *model.modules()):
+        for name, value in vars(owner).items():
+            is_rate = name == "p" if isinstance(owner, nn.Dropout) else "dropout" in name or "jitter_noise" in name
+            if is_rate and isinstance(value, float):
+                setattr(owner, name, 0.0)
+
+
 def make_task(model: Any, settings: SftSettings, compute: Compute, balances: bool = True) -> Task:
     """Set the model up for its layout."""
     config, decoder = model.config.get_text_config(), model.get_decoder()
+    if settings.reads_pairs:  # or the model would differ from its reference before it has learnt anything
+        _turn_off_dropout(model)
     layout, share = layout_of(config), shares_prefixes(model)
     is_dense = layout == FLAT and not has_experts(config) and not getattr(model, "is_quantized", False)
     if layout == FLAT:

@@ -132,7 +132,7 @@ class InitialModel:
 
     def _initialise_untrained(self, table: Tensor) -> None:
         """A new stop token starts as the one that the model knows, and the others as an average token."""
-        usual = table[:: max(1, len(table) // 1000)].float()
+        usual = table[:: max(1, len(table) // 1000)].float().cpu()
         for token in self.tokens.untrained:
             if token in self.tokens.stop_ids and self.tokens.known_stop not in (None, *self.tokens.untrained):
                 table[token] = table[self.tokens.known_stop]

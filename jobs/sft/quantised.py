@@ -11,7 +11,7 @@ from torch import Tensor
 from jobs.sft.settings import SftSettings
 from shared.errors import InputError
 from shared.model.devices import Compute
-from shared.model.loading import is_quantised, load_config, load_model
+from shared.model.loading import is_packed, is_quantised, load_config, load_model
 
 
 def bits_of(config: Any, settings: SftSettings) -> int | None:
@@ -70,7 +70,7 @@ def load_quantised(folder: Path, settings: SftSettings, compute: Compute, whole:
 def plain_weight(model: Any, name: str) -> Tensor:
     """A parameter's values, also where bitsandbytes holds them."""
     weight = model.get_parameter(name)
-    if weight.is_floating_point():
+    if not is_packed(weight):
         return weight.data
     from transformers.integrations.bitsandbytes import dequantize_bnb_weight
 

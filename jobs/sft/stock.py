@@ -73,9 +73,10 @@ def check_forward(
 
     known = _known_rows(initial, rows)
     if expected:
+        precision = compute.dtype if loaded_in == torch.float32 and not initial.is_quantised else torch.bfloat16
         with torch.no_grad():
             for row, stock in zip(known, expected, strict=True):
-                require_same(activations(torch.tensor(row)), stock, torch.bfloat16)
+                require_same(activations(torch.tensor(row)), stock, precision)
     else:
         check_against_stock(source, trust_remote_code, known, activations, compute, loaded_in)
     if trainer.settings.sharded:

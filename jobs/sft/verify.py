@@ -172,11 +172,13 @@ def _add_sources(report: Report, settings: SftSettings, data: Data, before: Eval
     names = settings.eval_data or settings.data
     if not isinstance(names, tuple):
         return
-    by_source = {}
-    for source in sorted(set(data.held_out_sources)):
-        old, new = (_loss(settings, data, each.losses, before.losses, source) for each in (before, after))
+    by_source: dict[str, dict[str, Any]] = {}
+    for source, name in enumerate(names):
         examples = data.held_out_sources.count(source) // (1 + settings.reads_pairs)
-        by_source[names[source]] = {"held_out_examples": examples, "eval_loss_before": old, "eval_loss_after": new}
+        by_source[name] = {"held_out_examples": examples}
+        for when, each in {"before": before, "after": after}.items():
+            loss = _loss(settings, data, each.losses, before.losses, source) if examples else None
+            by_source[name][f"eval_loss_{when}"] = loss
     report.metrics["sources"] = by_source
     rows = [[name, *figures.values()] for name, figures in by_source.items()]
     report.overview = Table("Held-out loss of each source", ["source", "examples", "before", "after"], rows)

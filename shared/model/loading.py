@@ -188,6 +188,11 @@ def is_quantised(config: Any) -> bool:
     return bool(quantization and quantization.get("quant_method") not in _DEQUANTISED)
 
 
+def is_packed(parameter: torch.Tensor) -> bool:
+    """Whether bitsandbytes holds it. Its 4 bits may be stored in a floating type."""
+    return hasattr(parameter, "quant_state") or not parameter.is_floating_point()
+
+
 def require_loadable(config: Any) -> None:
     """Refuse quantised weights that transformers cannot run here. It would read an unknown format as plain numbers."""
     if not is_quantised(config):

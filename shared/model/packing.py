@@ -244,7 +244,8 @@ def _attend(
     """transformers' attention function: [1, heads, tokens, width] in, and [1, tokens, heads, width] out."""
     q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     attend = _attend_tuned if flash_takes(value) and not dropout else _attend_in_groups
-    return attend(q, k, v, packed, scaling, dropout, sliding_window)[None], None
+    window = sliding_window or getattr(module, "sliding_window", None)  # Qwen2-MoE leaves it to the mask
+    return attend(q, k, v, packed, scaling, dropout, window)[None], None
 
 
 AttentionInterface.register(ATTENTION, _attend)

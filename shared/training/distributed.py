@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shared.config.threads import usable_cores
 from shared.errors import JobError, OutsideError
 from shared.model.devices import Compute
+from shared.model.loading import is_packed
 
 # The launcher notices a dead rank, so these only have to outlast a checkpoint, and the main rank's own stages.
 _DEVICE_TIMEOUT, _HOST_TIMEOUT = timedelta(hours=2), timedelta(days=20)
@@ -131,7 +132,7 @@ def parallelize(module: nn.Module, blocks: Sequence[nn.Module], compute: Compute
     moved: set[int] = set()
     for part in (*blocks, module):
         for parameter in part.parameters():
-            if id(parameter) not in moved and parameter.is_floating_point():  # quantised ones are loaded in place
+            if id(parameter) not in moved and not is_packed(parameter):  # quantised ones are loaded in place
                 dtype = torch.float32 if parameter.requires_grad or parameter.ndim < 2 else compute.dtype
                 parameter.data = parameter.data.to(compute.device, dtype, copy=True)
         if mesh:

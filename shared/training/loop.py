@@ -158,7 +158,7 @@ def train(
     total = settings.total_steps(len(rows))
     interval = settings.eval_every or settings.steps_per_epoch(len(rows))
     if patience and not settings.eval_every:  # one for each epoch would rarely use it up
-        interval = min(interval, math.ceil(total / _EVALUATIONS_WITH_PATIENCE))
+        interval = min(interval, max(1, total // _EVALUATIONS_WITH_PATIENCE))
     unread: dict[int, Tensor] = {}  # the figures of the steps that are not logged yet
 
     def rows_of(step: int) -> list[Any]:

@@ -36,6 +36,13 @@ def test_further_families_and_modes(sft, narrow_model, name, settings):
     assert losses(on_gpu) == pytest.approx(losses(sft("cpu", **settings)), rel=5e-2)
 
 
+def test_tokens_get_a_new_start_in_a_model_that_is_loaded_onto_the_gpu(sft, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("jobs.sft.model.untrained_tokens", lambda *_: [1])
+    folder = sft(device="cuda", dtype="bf16", load_in="4bit", lora_rank=4, eval_rows=3)
+    assert '"embed_tokens"' in (folder / "adapter/adapter_config.json").read_text()
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
 def test_two_gpus_train_as_one_does(sft, sharding):

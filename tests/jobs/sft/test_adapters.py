@@ -10,11 +10,14 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from jobs.sft.lora import find_targets
 from jobs.sft.settings import SftSettings
 from shared.config.parsing import parse_settings
+from shared.model.loading import empty_model, open_model
 from shared.training.loop import Trainer
 from tests.helpers import in_release, lines_of, report_of, signal_at, statuses, strop
 from tests.jobs.sft.test_gradients import save_family
+from tests.published import save_published
 
 IDS = torch.tensor([[1, 50, 2, 9, 77, 300]])
 
@@ -51,9 +54,9 @@ def test_an_adapter_over_quantised_weights_is_merged_onto_the_original_ones(sft,
     assert len(list(folder.glob("model/model-*.safetensors"))) > 2
 
 
-@pytest.mark.parametrize("bits", [4, *in_release(8)])
-def test_a_base_that_is_published_quantised_is_trained_and_merged_unquantised(sft, narrow_model, tmp_path, bits):
-    base, config = tmp_path / "base", BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+@pytest.mark.parametrize(("bits", "storage"), [(4, "bfloat16"), *in_release((4, "uint8"), (8, "uint8"))])
+def test_a_base_that_is_published_quantised_is_merged_unquantised(sft, narrow_model, tmp_path, bits, storage):
+    base, config = tmp_path / "base", BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_storage=storage)
     shutil.copytree(narrow_model(), base)
     AutoModelForCausalLM.from_pretrained(narrow_model(), quantization_config=config).save_pretrained(base)
     sft("full", expect=2, model=base)
@@ -103,6 +106,29 @@ def test_an_adapter_goes_on_from_where_it_was_and_can_be_kept_alone(sft, narrow_
     sft("twice", expect=2, model=second / "model", adapter=second / "adapter")
     sft("other rank", expect=2, adapter=first, lora_rank=8)
     assert strop("eval", model=first, max_new_tokens=2, eval_rows=2, device="cpu", out=tmp_path / "eval") == 0
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"init_lora_weights": "pissa"},
+        {"use_dora": True},
+    ],
+    ids=str,
+)
+def test_an_adapter_that_is_not_plain_lora_on_the_blocks_is_refused(sft, narrow_model, tmp_path, capsys, config):
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(narrow_model()), peft.LoraConfig(**config))
+    model.save_pretrained(tmp_path / "foreign", save_embedding_layers=False)
+    sft(expect=2, adapter=tmp_path / "foreign")
+    assert "not plain LoRA" in capsys.readouterr().err
+
+
+def test_targets_go_by_what_a_layer_is_where_all_are_called_mixer(tmp_path):
+    model = empty_model(open_model(str(save_published(tmp_path, "nemotron_h"))).config, False)
+    names = [{path.rpartition(".")[2] for path in find_targets(model, [group])[0]} for group in ("attention", "mlp")]
+    assert names == [{"in_proj", "q_proj", "k_proj", "v_proj", "o_proj"}, {"up_proj", "down_proj"}]
 
 
 @pytest.mark.plants("reload")

@@ -15,7 +15,7 @@ from shared.data.rows import UnusableRowError
 from shared.data.sources import SAMPLES
 from shared.model import losses
 from shared.training.loop import Trainer
-from tests.helpers import CPU, failed_checks, lines_of, report_of, write_rows
+from tests.helpers import CPU, NARROW, failed_checks, lines_of, report_of, write_rows
 from tests.jobs.sft.test_gradients import save_family
 
 ROWS = [
@@ -124,8 +124,8 @@ def test_rows_without_a_rejected_answer_are_refused(sft, capsys):
     assert "no rejected answer" in " ".join(capsys.readouterr().err.split())
 
 
-def test_the_saved_model_prefers_the_chosen_answers(sft):
-    folder = sft(loss="dpo")
+def test_the_saved_model_prefers_the_chosen_answers(sft, tiny_model):
+    folder = sft(loss="dpo", model=tiny_model(attention_dropout=0.3, **NARROW))
     metrics = report_of(folder)["metrics"]
     assert lines_of(folder / "metrics.jsonl")[0]["loss"] == pytest.approx(math.log(2), rel=1e-4)
     assert metrics["pair_accuracy"] == 1 and metrics["eval_loss_after"] < 0.9 * metrics["eval_loss_before"]

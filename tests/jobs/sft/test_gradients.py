@@ -31,7 +31,7 @@ FAMILIES = GGUF_MODELS | {
     "granitemoe": ("granitemoe", GGUF_MODELS["granite"][1] | _EXPERTS | {"num_local_experts": 4}),
     "mixtral": ("mixtral", _EXPERTS | {"num_local_experts": 4}),
     "olmoe": ("olmoe", _EXPERTS | {"num_experts": 4, "pad_token_id": None}),
-    "qwen2_moe": ("qwen2_moe", _SHARED),
+    "qwen2_moe": ("qwen2_moe", _SHARED | _WINDOWS),
     "qwen35_moe": ("qwen3_5_moe_text", HYBRID | _SHARED | narrow("qwen35")),
 }
 LAYOUTS = dict.fromkeys(("qwen35", "qwen35_moe", "granite-mamba"), PADDED)
