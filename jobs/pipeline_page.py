@@ -43,14 +43,21 @@ def _measure(name: str, settings: PipelineSettings) -> dict[str, Any]:
 
 
 def _accuracies(settings: PipelineSettings, steps: list[Step], reports: Reports) -> dict[str, dict[str, Any]]:
-    """By model. That of an eval step on the common rows replaces the one that its own job has measured."""
+    """By model. Figures on the rows that the first training step scored come first, and of those an eval step's."""
+
+    def rows_of(step: Step) -> list[Any]:
+        given, metric = reports[step.name]["settings"], reports[step.name]["metrics"].get("metric")
+        is_held_out = step.job != "eval" or bool(given["split_from"] or given["eval_data"])
+        return [given["eval_data"] or given["data"], metric, is_held_out]
+
+    scored = [step for step in steps if "rows_scored" in reports[step.name]["metrics"]]
+    common = next((rows_of(step) for step in scored if step.job != "eval"), None)
     found: dict[str, dict[str, Any]] = {}
-    for step in steps:
+    for step in sorted(scored, key=lambda step: (rows_of(step) != common, step.job != "eval")):
         metrics, model = reports[step.name]["metrics"], step.values.get("model", settings.model)
         models = {"": model, "_against": step.values.get("against")} if step.job == "eval" else {}
         for suffix, name in (models or {"_before": model, "_after": step.output}).items():
-            is_common = step.values.get("data") == settings.data
-            if f"accuracy_interval{suffix}" in metrics and (name not in found or (step.job == "eval" and is_common)):
+            if f"accuracy_interval{suffix}" in metrics and name not in found:
                 found[name] = {key: metrics[key + suffix] for key in ("accuracy", "accuracy_interval")}
                 found[name]["rows"] = metrics["rows_scored"]
     return found

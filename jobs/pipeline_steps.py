@@ -124,6 +124,16 @@ def _not_for(step: Step) -> Sequence[str]:
     return ["eval_data"] if step.job == "live" or (step.job == "eval" and "data" in step.values) else []
 
 
+def _rows_of_earlier(steps: list[Step]) -> dict[str, Any]:
+    """The settings that give the held-out rows of the first of these steps that has data of its own."""
+    for step in (step for step in steps if step.job in ("sft", "qat")):
+        own = step.settings()
+        if own.data:
+            values = {name: getattr(own, name) for name in _ABOUT_ROWS if getattr(own, name)}
+            return values if own.eval_data else values | {"split_from": str(step.folder)}
+    return {}
+
+
 def plan(argv: Sequence[str]) -> tuple[PipelineSettings, list[Step]]:
     """Refuses a mistake in any step's settings."""
     settings = parse_settings("pipeline", PipelineSettings, argv)
@@ -141,7 +151,12 @@ def plan(argv: Sequence[str]) -> tuple[PipelineSettings, list[Step]]:
             values["model"] = latest
         if step.job == "eval" and latest != settings.model and not settings.smoke:
             values["against"] = settings.model
+        if step.job == "eval" and not (settings.data or {"data", "eval_data", "tasks"} & (values | own).keys()):
+            values = _rows_of_earlier(steps[: steps.index(step)]) | values
         step.values = values | own | {"out": str(step.folder)}
+        if step is steps[0] and step.job != "eval" and step.settings().model != settings.model:  # by a recipe, say
+            settings = settings.model_copy(update={"model": step.settings().model})
+            weights = latest = settings.model
 
         # The first step that holds rows out of the common --data decides them for all.
         uses_split = settings.data and "split_from" in fields and not {"eval_data", "tasks"} & step.values.keys()

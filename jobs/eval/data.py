@@ -42,7 +42,7 @@ def read_questions(
     trained_labels: list[str],
     report: Report,
 ) -> tuple[Metric, list[Question]]:
-    """The first --eval-rows rows that the metric can score and all `models` can be asked."""
+    """The first --eval-rows rows that the metric can score and all `models` can be asked, with `system` too."""
     settings = job.settings
     source = (
         find_input(job.spec, "eval_data") if settings.eval_data else find_source_or_sample(job.spec, "data", _SAMPLE)
@@ -62,9 +62,9 @@ def read_questions(
         elif is_wanted:
             counts.tokenised += 1
             try:
-                question = metric.question(with_system(row, system))
+                question = metric.question(row)
                 for model in models:
-                    model.encode(question)
+                    model.encode(Question(with_system(question.row, system)))
                 questions.append(question)
             except UnusableRowError as error:
                 counts.drop(str(error), row.where)

@@ -114,19 +114,28 @@ def _evaluate(job: JobBase[EvalSettings], model: Model, system: str | None, mana
             )
         except ConnectionError as error:
             raise OutsideError(f"The harness cannot fetch a task's rows: {error!s:.200}. Check the network.") from error
-    return {key: results[key] for key in ("results", "n-samples", "versions", "n-shot", "samples")}
+    return {
+        key: results.get(key, {}) for key in ("results", "n-samples", "versions", "n-shot", "samples", "group_subtasks")
+    }
 
 
-def _accuracy(results: dict[str, Any]) -> float | None:
-    """The mean over the tasks of each one's accuracy. Of several ways to find the answer, the last counts."""
-    found = []
-    for task in results["n-samples"]:
-        scores = {key.partition(",")[0]: value for key, value in results["results"][task].items()}
-        found += [scores[name] for name in _ACCURACIES if name in scores][:1]
-    return statistics.fmean(found) if found else None
+def _accuracy(results: dict[str, Any], tasks: list[str] | None = None) -> float | None:
+    """The mean of the tasks' accuracies, in which a group such as mmlu counts once.
+
+    Of several ways to find the answer, the last counts.
+    """
+    groups, found = results["group_subtasks"], []
+    for task in tasks or sorted(results["results"].keys() - set().union(*groups.values())):
+        scores = {key.partition(",")[0]: value for key, value in results["results"].get(task, {}).items()}
+        own = [scores[name] for name in _ACCURACIES if name in scores]
+        found += own[:1] or ([_accuracy(results, groups[task])] if groups.get(task) else [])
+    known = [each for each in found if each is not None]
+    return statistics.fmean(known) if known else None
 
 
-def run_tasks(job: JobBase[EvalSettings], models: dict[str, Model], system: str | None, report: Report) -> int:
+def run_tasks(
+    job: JobBase[EvalSettings], models: dict[str, Model], systems: dict[str, str | None], report: Report
+) -> int:
     settings, tasks = job.settings, job.settings.tasks or ()
     manager = TaskManager(include_defaults=not all(task.endswith(".yaml") for task in tasks))
     for task in tasks:
@@ -136,7 +145,9 @@ def run_tasks(job: JobBase[EvalSettings], models: dict[str, Model], system: str 
     if settings.dry_run:
         return job.finish(report)
     run = job.open_run([HARNESS_RESULTS])
-    results = {name: _evaluate(job, x, system, manager, str(run.checkpoint / name)) for name, x in models.items()}
+    results = {
+        name: _evaluate(job, x, systems[name], manager, str(run.checkpoint / name)) for name, x in models.items()
+    }
     write_text(run.checkpoint / HARNESS_RESULTS, json.dumps(results, default=str))
 
     for name, each in results.items():

@@ -1,5 +1,6 @@
 """Answers that come from a small set of classes."""
 
+import re
 from collections.abc import Sequence
 
 from shared.data.reasoning import without_reasoning
@@ -7,11 +8,14 @@ from shared.data.rows import Row
 
 MOST_LABELS = 200
 _MOST_WORDS, _MOST_CHARACTERS = 6, 80
+_ENCLOSED = re.compile(r"""["'`*\u201c\u2018]+(.*?)[.!]*["'`*\u201d\u2019]+""")
 
 
 def as_label(text: str) -> str:
     """An answer without letter case, quotes, bold type or a full stop."""
-    return " ".join(text.casefold().split()).strip("\"'`*").rstrip(".!").strip("\"'`* ") or text.strip()
+    label = " ".join(text.casefold().split()).rstrip(".!")
+    enclosed = len(label) <= 2 * _MOST_CHARACTERS and _ENCLOSED.fullmatch(label)
+    return (enclosed[1].strip() if enclosed else label) or text.strip()
 
 
 def answer_of(row: Row) -> str:

@@ -16,9 +16,14 @@ _ENDS = (*_OTHER_MARKS.values(), "<|channel|>final<|message|>")
 _ANY_END = re.compile("|".join([_TAG.pattern.replace("</?(", "</(?:"), *map(re.escape, _ENDS)]))
 
 
+def opens_reasoning(text: str) -> bool:
+    return bool(_TAG.match(text.lstrip())) or text.lstrip().startswith((*_OTHER_MARKS, "<|channel|>analysis"))
+
+
 def without_reasoning(text: str) -> str:
-    """What follows the reasoning in an answer, whichever model's marks that has."""
-    return _ANY_END.split(text)[-1].strip()
+    """What follows the reasoning in an answer, whichever model's marks that has. Nothing if it never ends."""
+    answer = _ANY_END.split(text)[-1].strip()
+    return "" if opens_reasoning(answer) else answer
 
 
 class ReasoningMarks(NamedTuple):

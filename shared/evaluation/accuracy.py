@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from shared.data.labels import as_label
@@ -47,7 +48,7 @@ def add_accuracy(
         report.metrics |= answers.metrics()
     low, high = report.metrics[f"accuracy_interval{own.suffix}"]
     references = {other.title: f"accuracy{other.suffix}"} if other else {}
-    detail = f"{low:.0%} to {high:.0%} with 95% confidence; {rows:,} rows, scored by {metric.name}"
+    detail = f"{low:.0%} to {high:.0%} with 95% confidence; {rows:,} rows, scored by {Path(metric.name).name}"
     report.add_figure("accuracy", f"accuracy{own.suffix}", "%", references, detail)
     if other:
         _add_difference(report, own, other)
@@ -133,6 +134,9 @@ def check_accuracy(
     if other and settings.max_drop is not None:
         drop = 0 - metrics["accuracy_difference"]
         checks.append(Check.at_most("max_drop", drop, settings.max_drop, "the drop in accuracy"))
+    elif other and by_default and tango(0, sum(other.correct), len(other.correct))[1] >= -BEYOND_DOUBT:
+        too_few = f"{sum(other.correct)} right answers are too few for any drop to be beyond doubt; hold out more rows"
+        checks += [Check("max_drop", "skipped", too_few)] * any(other.correct)  # without any, none can be lost
     elif other and by_default:
         least_drop = max(0.0, -metrics["accuracy_difference_interval"][1])
         checks.append(Check.at_most("max_drop", least_drop, BEYOND_DOUBT, "the drop in accuracy that is beyond doubt"))

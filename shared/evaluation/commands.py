@@ -5,14 +5,14 @@ from pathlib import Path
 
 from shared.config.settings import JobSettings, flag
 
-_ABOUT_ROWS = ("data", "eval_data", "columns", "prompt_format", "system", "chat_template_kwargs")
+_ABOUT_ROWS = ("data", "eval_data", "columns", "prompt_format", "system", "chat_template_kwargs", "metric")
 
 
 def job_command(job: str, model: Path, run: Path, settings: JobSettings, *more: str) -> str:
     """Another job on a run's model, with that run's data and held-out rows."""
-    words = ["strop", job, "--model", str(model), *more]
+    words = ["strop", job, "--model", str(model), *more, *["--trust-remote-code"] * settings.trust_remote_code]
     for name in _ABOUT_ROWS:
-        value = getattr(settings, name)
+        value = getattr(settings, name, None)
         value = ",".join(f"{role}={column}" for role, column in value.items()) if isinstance(value, dict) else value
         for item in filter(None, value if isinstance(value, tuple) else [value]):
             words += [flag(name), item]

@@ -81,7 +81,7 @@ class HeldOutAccuracy:
                 for batch in track([left[start : start + _BATCH] for start in range(0, len(left), _BATCH)], label):
                     room = more + max(self._rooms[at] for at in batch)
                     replies |= zip(batch, model.answer([self.questions[at] for at in batch], room), strict=True)
-                left = [at for at in left if not replies[at].stopped and model.reasons(self.questions[at], replies[at])]
+                left = [at for at in left if not replies[at].stopped and model.reasons(replies[at])]
         return list(replies.values())
 
     def add_to(self, report: Report, before: list[Reply], after: list[Reply], titles: tuple[str, str]) -> None:

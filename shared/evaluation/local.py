@@ -8,11 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from shared.data.reasoning import opens_reasoning
 from shared.data.rows import Message, Row, UnusableRowError
 from shared.data.template import LostContentError, Template
 from shared.evaluation.questions import Question, Reply
-
-_HARMONY_ANALYSIS = "<|channel|>analysis"
 
 
 class Encoded(NamedTuple):
@@ -83,10 +82,16 @@ class LocalModel:
         if len(prompt) >= self.context:
             raise UnusableRowError(f"its prompt fills the {self.context:,} tokens of {self.name}")
 
-    def reasons(self, question: Question, reply: Reply) -> bool:
-        """Whether the reply opens its reasoning, or the prompt has done so."""
-        marks, ending = self.tokenizer.template.marks, self.tokenizer.decode(self.encode(question).prompt[-8:])
-        return ending.rstrip().endswith(marks.start) or reply.text.lstrip().startswith((marks.start, _HARMONY_ANALYSIS))
+    def _answer_text(self, prompt: list[int], ids: list[int]) -> str:
+        """Reasoning that the prompt has opened, and that is cut off, gets its opening mark."""
+        marks, text = self.tokenizer.template.marks, self.text_of(ids)
+        is_cut = ids[-1] not in self.stop_ids and marks.end not in text
+        return (
+            marks.start + text if is_cut and self.tokenizer.decode(prompt[-8:]).rstrip().endswith(marks.start) else text
+        )
+
+    def reasons(self, reply: Reply) -> bool:
+        return opens_reasoning(reply.text) or self.tokenizer.template.marks.end in reply.text
 
     def text_of(self, ids: list[int]) -> str:
         """An answer without its stop token."""
@@ -102,7 +107,8 @@ class LocalModel:
             seconds = (time.perf_counter() - start) / len(numbers)
             for number, ids in zip(numbers, answers, strict=True):
                 reference, stopped = self.text_of(rows[number].answer).removesuffix(end), ids[-1] in self.stop_ids
-                replies[number] = Reply(self.text_of(ids), stopped, len(ids), reference=reference, seconds=seconds)
+                text = self._answer_text(rows[number].prompt, ids)
+                replies[number] = Reply(text, stopped, len(ids), reference=reference, seconds=seconds)
         return [replies[number] for number in range(len(rows))]
 
     def stream(self, chat: Row, room: int, temperature: float) -> Iterator[str]:

@@ -38,7 +38,7 @@ def _contains(question: Question, reply: Reply) -> bool:
     """In any letter case, and not within a longer word or number. Scripts without spaces have no such bounds."""
     wanted, text = (" ".join(each.casefold().split()) for each in (question.expected, _text(reply)))
     bound = "[0-9a-z\u00df-\u052f]"
-    before = rf"(?<!{bound})(?<!\d[.,](?=\d))" * bool(re.match(bound, wanted))
+    before = rf"(?<!{bound})(?<!\d[.,](?=\d))(?<!(?<!\w)-(?=\d))" * bool(re.match(bound, wanted))
     after = rf"(?!{bound})(?!(?<=\d)[.,]\d)" * bool(re.match(bound, wanted[-1:]))
     return bool(re.search(before + re.escape(wanted) + after, text))
 
@@ -54,15 +54,17 @@ def _json(question: Question, reply: Reply) -> bool:
 
 def _tool_call(question: Question, reply: Reply) -> bool:
     """The same calls in any order, within the tags that the model's template has: a server would miss any other."""
-    wanted, (calls, marks) = question.calls, parsing.tool_calls(_text(reply))
+    wanted, (calls, frame) = question.calls, parsing.tool_calls(_text(reply))
     if not wanted:
-        return not calls and not any("call" in mark.lower() for mark in marks) and bool(_text(reply))
+        return bool(_text(reply)) and not parsing.attempts_call(_text(reply), question.tool_names)
+    if reply.calls is not None and "tool_calls" in question.messages[-1]:  # a client gets only what the server parsed
+        calls = reply.calls
     if reply.reference:
         reference = without_reasoning(reply.reference)
-        spelt, wanted_marks = parsing.tool_calls(reference)
+        spelt, wanted_frame = parsing.tool_calls(reference)
         if [call["name"] for call in spelt] != [call["name"] for call in wanted]:  # a syntax that is not parsed here
             return parsing.with_canonical_objects(_text(reply)) == parsing.with_canonical_objects(reference)
-        if marks != wanted_marks:
+        if not parsing.is_framed_alike(frame, wanted_frame):
             return False
         wanted = spelt  # XML does not tell 5 from "5"
     return sorted(map(parsing.canonical, calls)) == sorted(map(parsing.canonical, wanted))

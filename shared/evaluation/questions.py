@@ -53,6 +53,11 @@ class Question:
         return _as_text(without_reasoning(self.messages[-1]["content"]), calls_of(self.messages[-1]))
 
     @property
+    def tool_names(self) -> list[str]:
+        tools = (tool.get("function", tool) for tool in self.row.tools or () if isinstance(tool, dict))
+        return [str(tool["name"]) for tool in tools if isinstance(tool, dict) and tool.get("name")]
+
+    @property
     def calls(self) -> list[Call]:
         return calls_of(self.messages[-1]) or tool_calls(self.expected)[0]
 

@@ -45,7 +45,10 @@ def runs_behind(name: str) -> Iterator[StoredRun]:
         run = open_stored_run(path.parent)
         assert run
         yield run
-        path = Path(run.record.settings["model"]).expanduser().absolute()
+        # The report has the path without links, such as `latest`, which may since have moved on.
+        read = map(Path, read_json_or_empty(run.folder / "report.json").get("inputs", ()))
+        given = Path(run.record.settings["model"]).expanduser().absolute()
+        path = next((file.parent for file in read if file.name == "config.json"), given)
         if not path.exists():  # the steps of a pipeline may have moved together
             path = run.folder.parent / path.parent.name / path.name
 

@@ -57,6 +57,7 @@ def model_card(spec: RunSpec[Any], report: Report, output: str) -> str:
         setting: [_public_name(name, key in spec.commits) for key, name in spec.names(setting).items()]
         for setting in spec.inputs
     }
+    names |= {"metric": [Path(metric).name]} if (metric := getattr(spec.settings, "metric", None)) else {}
     library = "gguf" if output.endswith(".gguf") else "peft" if output == "adapter" else "transformers"
     metadata = {
         "library_name": library,

@@ -64,6 +64,13 @@ def test_each_step_gets_the_output_before_it_and_the_first_ones_split(tmp_path):
     assert (found["eval-2"].system, found["bench"].system, found["bench"].data) == ("Be brief.", None, None)
 
 
+def test_eval_takes_the_original_and_the_rows_from_a_step_that_has_its_own(tmp_path):
+    config = config_file(tmp_path, out="o", steps=[{"sft": {"config": "lora-8b", "data": "a.csv"}}, "qat", "eval"])
+    settings, steps = plan([f"--config={config}"])
+    last = steps[-1].settings()
+    assert (settings.model, last.against, last.data, last.split_from) == (*["Qwen/Qwen3-8B"] * 2, "a.csv", "o/sft")
+
+
 @pytest.mark.parametrize(
     ("steps", "message"),
     [

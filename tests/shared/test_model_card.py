@@ -2,6 +2,7 @@ import shutil
 
 from huggingface_hub import ModelCard
 
+from shared.run.lineage import runs_behind
 from tests.helpers import report_of
 from tests.tickets import LEARNING
 
@@ -25,3 +26,10 @@ def test_a_card_may_be_edited(sft, router, tickets, tmp_path):
     card = shutil.copytree(router, tmp_path / "run") / "model/README.md"
     card.write_text(card.read_text() + "Mine.")
     assert (sft(data=tickets, **LEARNING) / "model/README.md").read_text().endswith("Mine.")
+
+
+def test_the_runs_behind_a_model_stay_the_same_when_a_link_moves_on(sft, router, tmp_path):
+    (tmp_path / "latest").symlink_to(router)
+    folder = sft(model=tmp_path / "latest/model")
+    (tmp_path / "latest").unlink()
+    assert [run.folder for run in runs_behind(str(folder))] == [folder, router]

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from shared.evaluation.in_torch import TorchRuntime
+from shared.evaluation.local import LocalModel
 from tests.helpers import failed_checks, lines_of, report_of, signal_at, write_rows
 from tests.tickets import ticket_rows
 
@@ -133,3 +134,23 @@ def test_bad_input_is_refused_before_a_folder_is_made(evaluate, tmp_path, capsys
         ({"against": "http://me:word@127.0.0.1"}, "takes no password"),
     ]:
         assert not evaluate(expect=2, **settings).exists() and message in capsys.readouterr().err
+
+
+def test_each_run_is_asked_with_its_own_system_prompt_or_else_the_others(evaluate, router, tmp_path, monkeypatch):
+    def with_system(name):
+        record = shutil.copytree(router, tmp_path / name) / "run.json"
+        stored = json.loads(record.read_text())
+        record.write_text(json.dumps(stored | {"built_in": stored["built_in"] | {"system": name}}))
+        return record.parent
+
+    asked, answer = [], LocalModel.answer
+
+    def watched(model, questions, room):
+        asked.append(questions[0].messages[0]["content"])
+        return answer(model, questions, room)
+
+    monkeypatch.setattr(LocalModel, "answer", watched)
+    first = with_system("first")
+    evaluate("plain", against=first, eval_rows=1)
+    evaluate("own", against=first, model=with_system("second"), eval_rows=1)
+    assert asked == ["first", "first", "first", "second"]

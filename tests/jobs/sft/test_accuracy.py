@@ -1,6 +1,6 @@
 import pytest
 
-from tests.helpers import failed_checks, report_of, write_rows
+from tests.helpers import failed_checks, report_of, statuses, write_rows
 from tests.tickets import LEARNING, ticket_rows
 
 
@@ -24,6 +24,13 @@ def test_a_drop_beyond_doubt_fails_by_default(sft, router, tmp_path):
     samples = next(table for table in report_of(folder)["tables"] if table["title"].startswith("Greedy"))
     assert samples["rows"][0][1] == samples["rows"][0][2] and samples["columns"][1] == "expected"
     assert failed_checks(sft(expect=3, max_drop=1, min_accuracy=0.5, **settings)) == {"eval_loss", "min_accuracy"}
+
+
+def test_rows_too_few_to_show_any_drop_skip_the_check(sft, router, tickets, tmp_path):
+    (tmp_path / "mine.py").write_text("def same(answer, expected): return answer == expected")
+    folder = sft(model=router / "model", data=tickets, accuracy_rows=3, metric=f"{tmp_path}/mine.py:same", lr=1e-4)
+    assert statuses(folder)["max_drop"] == "skipped" and str(tmp_path) not in (folder / "model/README.md").read_text()
+    assert "mine.py:same" in report_of(folder)["commands"]["Quantise it"]
 
 
 def test_a_limit_on_rows_that_cannot_be_scored_is_refused_before_training(sft, capsys):

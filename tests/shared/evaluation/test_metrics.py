@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -35,15 +36,23 @@ def is_right(name, expected, text, **more):
         ("number", "-5", ["It fell to -5.", "\u22125", "-$5"], ["10-5", "5"]),
         ("number", "1/2", ["0.5", "about .50", "2/4"], ["3/2", "2", "9" * 5000]),
         ("number", "3", ["1,2,3", "It ends...3"], ["1.3"]),
+        ("number", r"\boxed{\frac{1}{2}}", ["0.5", "0,5", r"\dfrac{2}{4}"], [r"\frac{7}{2}", "2", "7,5"]),
+        ("number", "70000", ["70{,}000", r"70,\!000", r"70\,000 m^2"], [r"-\$70000", "\u201370000", "<think>70000"]),
+        ("label", "A*", ["a*."], ["A"]),
         ("contains", "Paris", ["It is paris, I think."], ["Parisian", "<think>Paris</think>Rome"]),
-        ("contains", "4", ["It is 4.", "(4)"], ["42", "3.4", "4.5"]),
+        ("contains", "4", ["It is 4.", "(4)"], ["42", "3.4", "4.5", "-4"]),
         ("contains", "東京", ["首都は東京です"], ["京都"]),
-        ("label", "Billing", ["billing.", '"BILLING"', "**Billing**"], ["billing issue", "not billing"]),
+        (
+            "label",
+            "Billing",
+            ["billing.", '"BILLING"', "**Billing.**", "\u201cbilling\u201d"],
+            ["billing issue", "not billing"],
+        ),
         ("label", "C++", ["c++"], ["C", "C#"]),
         ("json", '{"a": 1, "b": [true]}', ['```json\n{"b":[true],"a":1.0}\n```'], ['{"a": 1, "b": [1]}', '{"a": 1']),
         ("tool_call", [CALL], [OTHER_ORDER, HERMES], [HERMES.replace("true", '"true"'), HERMES * 2, "switch hall"]),
         ("tool_call", HERMES, [OTHER_ORDER], [HERMES.replace("hall", "shed")]),
-        ("tool_call", "Hello!", ["Good day."], [HERMES, "<tool_call>{", ""]),
+        ("tool_call", "Hello!", ["Good day."], [HERMES, "<tool_call>{", "", "<think>I should"]),
     ],
 )
 def test_right_and_wrong_answers(name, expected, right, wrong):
@@ -55,9 +64,13 @@ def test_right_and_wrong_answers(name, expected, right, wrong):
     [
         (
             HERMES,
-            f"Sure. <tool_call>{OTHER_ORDER}</tool_call>",
+            f"Using {{x}}: <tool_call>{OTHER_ORDER}</tool_call>",
             [OTHER_ORDER, HERMES[:-12], HERMES.replace("}}", "}}}")],
         ),
+        (HERMES, HERMES, [HERMES.replace("}}", "}}]"), f"<tool_call></tool_call>{OTHER_ORDER}"]),
+        (HERMES, HERMES, [HERMES.replace("arguments", "parameters"), HERMES.replace("\n{", "\nnow {")]),
+        (f"[TOOL_CALLS][{OTHER_ORDER}]", f"[TOOL_CALLS] [{OTHER_ORDER}]", [f"[TOOL_CALLS][{OTHER_ORDER}"]),
+        ('[switch(room="a hall")]', '[switch( room="a hall" )]', ['[switch(room="ahall")]']),
         (XML % ("room", "hall", "on", "true"), XML % ("on", "true", "room", "hall"), [XML % ("room", "hall", "on", 0)]),
         (
             '[TOOL_CALLS]switch[ARGS]{"room": "hall", "on": true}',
@@ -69,6 +82,17 @@ def test_right_and_wrong_answers(name, expected, right, wrong):
 def test_a_call_must_be_in_the_syntax_of_the_models_template(reference, right, wrong):
     assert is_right("tool_call", [CALL], right, reference=reference)
     assert not any(is_right("tool_call", [CALL], text, reference=reference) for text in wrong)
+
+
+def test_of_a_server_only_the_calls_that_it_has_parsed_count():
+    assert is_right("tool_call", [CALL], "", calls=[CALL]) and not is_right("tool_call", [CALL], HERMES, calls=[])
+
+
+def test_a_call_in_any_syntax_is_wrong_where_none_is_expected():
+    metric = Metric("tool_call")
+    question = metric.question(replace(row_of("Hello!"), tools=[{"function": {"name": "switch"}}]))
+    texts = "I can switch it.", "[switch(on=True)]", "to=functions.switch", '{"name": "switch", "parameters": {"on'
+    assert metric.score([question] * 4, [Reply(text, True, 1) for text in texts]) == [True, False, False, False]
 
 
 def test_the_first_call_of_a_chat_is_asked_for_and_otherwise_its_last_answer():
@@ -83,6 +107,7 @@ def test_the_first_call_of_a_chat_is_asked_for_and_otherwise_its_last_answer():
     [
         ([[CALL], "Hello there", "Bye"], "tool_call"),
         (['{"a": 1}', "[2]"], "json"),
+        (['{"name": "a", "parameters": {}, "licence": "MIT"}', '{"name": "b", "parameters": "7B"}'], "json"),
         (["spam", "ham", "Spam", "ham"], "label"),
         (["0", "1"] * 5, "label"),
         ([str(number) for number in range(12)] * 4, "number"),
