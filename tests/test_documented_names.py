@@ -64,6 +64,7 @@ def no_job(*_):
 
 @pytest.mark.plots
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.integration
 def test_a_job_keeps_its_flags_variables_recipes_files_metrics_and_checks(job, request, tmp_path, monkeypatch):
     with pytest.raises(SystemExit), contextlib.redirect_stdout(io.StringIO()) as shown:
         monkeypatch.setattr(sys, "argv", [job, "--help"])

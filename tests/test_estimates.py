@@ -52,6 +52,7 @@ def dry_run(folder, job, settings, config):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.integration
 def test_a_large_recipe_fits_its_gpu_its_pod_and_its_claim(tmp_path, monkeypatch, name):
     monkeypatch.setattr("jobs.draft.job.require_python", lambda *_: None)
     (job, recipe), (config, least, card, download) = name.split("/"), RECIPES[name]

@@ -90,6 +90,7 @@ def serving_the_run(recording, name):
 
 
 @pytest.mark.parametrize("name", FINISHED)
+@pytest.mark.integration
 def test_a_finished_run_ends_as_it_did_and_stays_as_it_is(recording, name, capsys, monkeypatch, tmp_path):
     become_a_later_release(monkeypatch, tmp_path / "samples")
     place = serving_the_run(recording, name)[1] if RUNS[name]["job"] == "live" else {}
@@ -139,6 +140,7 @@ def assert_resumes_as_its_twin(recording, name):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.release] * ("sharded" in name)) for name in INTERRUPTED]
 )
+@pytest.mark.integration
 def test_an_interrupted_run_ends_as_an_unbroken_one_did_whatever_a_later_release_changes(
     recording, name, monkeypatch, tmp_path
 ):
@@ -146,6 +148,7 @@ def test_an_interrupted_run_ends_as_an_unbroken_one_did_whatever_a_later_release
     assert_resumes_as_its_twin(recording, name)
 
 
+@pytest.mark.integration
 def test_it_is_found_without_out_and_only_by_its_own_command(recording, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     folder = shutil.copytree(recording.runs / "sft-lora.training", tmp_path / "runs/sft/20260101-000000")
@@ -156,7 +159,7 @@ def test_it_is_found_without_out_and_only_by_its_own_command(recording, monkeypa
 @pytest.mark.parametrize(
     ("name", "change", "named"),
     [
-        ("sft-lora.training", {"lr": None}, "--lr was 0.01 and is now 5e-05"),
+        ("sft-lora.training", {"lr": None}, "--lr was 0.01 and is now 0.0002"),
         ("sft-lora.training", {"data": "@inputs/eval.jsonl", "eval_data": "@inputs/train.jsonl"}, "--data was"),
         ("sft-lora.training", {"eval_data": None}, "--eval-data was"),
         ("sft-lora.training", {"template": "alpaca"}, "--template was tools"),
@@ -281,6 +284,7 @@ def test_a_live_run_is_rolled_back(recording):
     assert engine.holds(engine.loaded)
 
 
+@pytest.mark.integration
 def test_live_goes_on_from_a_runs_model_with_its_optimiser_and_its_learnt_files(recording, tmp_path):
     place = recording.serve("runs/live-watch/model")[1] | {"model": None, "out": tmp_path / "new"}
     assert recording.repeat("live-watch", data=recording.folder / "inputs/train.jsonl", **place) == 0
@@ -288,6 +292,7 @@ def test_live_goes_on_from_a_runs_model_with_its_optimiser_and_its_learnt_files(
     assert load_file(tmp_path / "new/optimizer/optimizer-0.safetensors")["steps"] == 3 + 3
 
 
+@pytest.mark.integration
 def test_a_run_of_format_2_keeps_the_rules_that_it_began_with(recording):
     folder = recording.runs / "qat.layers"
     assert recording.repeat("qat.layers") == 0

@@ -77,6 +77,7 @@ def test_another_part_of_a_hub_data_set_makes_another_run(draft, monkeypatch, ca
         ("draft", Answers, "add", {"stages": "regenerate"}, "regenerated.jsonl"),
     ],
 )
+@pytest.mark.integration
 def test_a_run_outlasts_a_change_of_defaults_samples_and_split(
     request, monkeypatch, tmp_path, job, owner, function, settings, output
 ):

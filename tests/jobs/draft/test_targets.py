@@ -17,6 +17,7 @@ from tests.published import CONFIGS, changed_copy, save_published
 
 
 @pytest.mark.parametrize("kind", ["gemma4", *in_release(*(kind for kind in CONFIGS if kind != "gemma4"))])
+@pytest.mark.integration
 def test_published_families_get_a_drafter(draft, tmp_path, kind):
     folder = draft(model=save_published(tmp_path / "model", kind))
     assert set(statuses(folder).values()) == {"passed"}
