@@ -93,6 +93,7 @@ def test_dpos_loss_and_gradients_are_trls(oracles, tmp_path):
     torch.testing.assert_close(gradients, {name: x.grad for name, x in model.named_parameters()}, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.release
 def test_vllm_serves_an_adapter_alone_by_the_reports_command(sft, tiny_model, tmp_path):
     install("vllm", on_gpu=False)
     folder, ids = sft(model=tiny_model(), lora_rank=4, lr=1e-2, merge=False), [1, 50, 2, 9, 77, 300]
