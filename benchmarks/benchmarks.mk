@@ -28,7 +28,7 @@ benchmark-qat: peers $(VENV)/.llama-cpp
 	$(WITH_PEERS) -m benchmarks.qat_sizes "$$BENCHMARK_GSM8K" "$$BENCHMARK_WIKITEXT" $(RESULTS)/qat
 
 benchmark-sft: peers $(VENV)/.bitsandbytes
-	$(WITH_PEERS) -m benchmarks.sft_speed "$$BENCHMARK_ALPACA" --rows 24 --repeats "$$BENCHMARK_REPEATS"
+	$(WITH_PEERS) -m benchmarks.sft_speed "$$BENCHMARK_ALPACA" --rows 16 --repeats "$$BENCHMARK_REPEATS"
 	$(BIN)/python -m benchmarks.sft_qlora "$$BENCHMARK_ALPACA" $(RESULTS)/sft
 
 benchmark-draft: peers
