@@ -5,13 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-_FLAGS = "--model HuggingFaceTB/SmolLM2-135M --lora-rank 16 --max-length 512 --max-steps 20 --eval-rows 24 --samples 0"
+_FLAGS = "--model HuggingFaceTB/SmolLM2-135M --lora-rank 16 --max-length 512 --lr 1e-3 --samples 0"
+_FLAGS += " --max-steps 12 --eval-rows 16"
 
 
 def main(data: str, folder: Path) -> None:
     print("| method | before | as trained | merged onto the original |\n|---|---|---|---|")
     for name, more in {"LoRA": [], "QLoRA": ["--load-in=4bit"]}.items():
-        flags = [*_FLAGS.split(), *more, "--eval-every=20", "--quiet", f"--data={data}", f"--out={folder / name}"]
+        flags = [*_FLAGS.split(), *more, "--quiet", f"--data={data}", f"--out={folder / name}"]
         subprocess.run([sys.executable, "-m", "jobs.sft", *flags], check=True)
         metrics = json.loads((folder / name / "report.json").read_bytes())["metrics"]
         losses = (f"{metrics[f'eval_loss_{when}']:.3f}" for when in ("before", "trained", "after"))
