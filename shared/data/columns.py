@@ -21,6 +21,7 @@ KEYS = {
 _DECISIVE = ("messages", "prompt", "text")
 _DECISIVE_KEYS = frozenset(key for role in _DECISIVE for key in KEYS[role]) | {"inputids", "chosen"}
 _ROLE_OF_KEY = {key: role for role, keys in KEYS.items() for key in keys}
+_LEAST_PROMPT_WORDS = 3
 _WITH_ANSWERS = ("answer", "messages", "text")
 _UNREAD = MEDIA | {"documents", "segments", "toolcalls", "functioncall"}
 _ACTED_ON = _UNREAD | {*_ROLE_OF_KEY, *TOKEN_MASKS}
@@ -42,8 +43,8 @@ def take_roles(fields: dict[str, Any], keys: set[str], columns: dict[str, str]) 
     if "chosen" in fields and not (mapped or "answer" in columns or "messages" in fields) and is_chat(fields["chosen"]):
         *context, answer = parsed_turns(fields.pop("chosen"))
         roles["messages"], mapped = [*map(as_context, context), answer], True
-    elif not (mapped or "answer" in columns) and keys & _DECISIVE_KEYS == {"chosen"} and "rejected" in keys:
-        roles["text"], mapped = fields.pop("chosen", None), True  # TRL's implicit prompt: both texts begin with it
+    elif not (mapped or "answer" in columns) and keys & _DECISIVE_KEYS == {"chosen"} and _begin_alike(fields):
+        roles["text"], mapped = fields.pop("chosen"), True
     for role, names in KEYS.items():
         if role in columns or (mapped and role in _DECISIVE) or fields.keys().isdisjoint(names):
             continue
@@ -56,6 +57,12 @@ def take_roles(fields: dict[str, Any], keys: set[str], columns: dict[str, str]) 
                 roles[role] = fields.pop(name)
                 break
     return {role: value for role, value in roles.items() if value is not None}
+
+
+def _begin_alike(fields: dict[str, Any]) -> bool:
+    """Whether a pair's texts both begin with their prompt, as TRL allows. Otherwise its prompt is missing."""
+    chosen, rejected = (str(fields.get(key, "")).split()[:_LEAST_PROMPT_WORDS] for key in ("chosen", "rejected"))
+    return len(chosen) == _LEAST_PROMPT_WORDS and chosen == rejected
 
 
 def _has_place_for(role: str, roles: dict[str, Any]) -> bool:

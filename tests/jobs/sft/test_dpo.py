@@ -124,6 +124,12 @@ def test_rows_without_a_rejected_answer_are_refused(sft, capsys):
     assert "no rejected answer" in " ".join(capsys.readouterr().err.split())
 
 
+def test_answers_whose_prompt_is_missing_are_not_taken_for_texts(sft, tmp_path, capsys):
+    rows = [{"chosen": f"It is {n}.", "rejected": "It is hard to say."} for n in range(20)]
+    sft(expect=2, loss="dpo", data=write_rows(tmp_path / "rows.jsonl", rows))
+    assert "prompt or text is empty" in " ".join(capsys.readouterr().err.split())
+
+
 def test_the_saved_model_prefers_the_chosen_answers(sft, tiny_model):
     folder = sft(loss="dpo", model=tiny_model(attention_dropout=0.3, **NARROW))
     metrics = report_of(folder)["metrics"]
