@@ -55,7 +55,7 @@ class Pairs(Sequence[Pair]):
 def as_pair(chosen: Example, rejected: Example, is_text: bool) -> list[Example]:
     """Score both from the answer in which they part. What they have in common adds nothing to their margin."""
     start = len(os.path.commonprefix([chosen.ids, rejected.ids]))
-    if start == min(len(chosen.ids), len(rejected.ids)) and len(chosen.ids) == len(rejected.ids):
+    if chosen.ids == rejected.ids:
         raise UnusableRowError("its chosen and rejected answers are the same, as far as --max-length reaches")
     if not all(start and each.is_answer[min(start, len(each.ids) - 1)] for each in (chosen, rejected)):
         raise UnusableRowError("its chosen and rejected rows differ before their answers")

@@ -45,7 +45,7 @@ FAMILIES = {  # by model_type
     "granitemoe": Family(divides_logits=True, packs=True),
     "phi": Family(gguf=True),
     "qwen3_moe": Family(**_ATTENTION_ONLY, gguf=True, drafter_in=("SGLang",)),
-    **dict.fromkeys(("olmoe", "qwen2_moe"), Family(packs=True, plain_head=True)),
+    **dict.fromkeys(("olmoe", "qwen2_moe"), Family(**_ATTENTION_ONLY)),
     "qwen3_5_moe_text": Family(plain_head=True, drafter_in=("SGLang",)),
     **dict.fromkeys(("gpt_oss", "kimi_k2"), Family(drafter_in=("SGLang", "vLLM"))),
     **dict.fromkeys(("qwen3_next", "deepseek_v2", "deepseek_v3", "lfm2"), _SGLANG_ONLY),
