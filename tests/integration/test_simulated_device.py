@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.helpers import QUICK_BENCH, QUICK_LIVE, ROOT, flags, in_release, report_of
+from tests.jobs.sft.test_sources import going_on
 
 ON_GPU = {"device": "cuda", "dtype": "bf16"}
 STEP = "shared.training.loop:Trainer.step"
@@ -53,6 +54,12 @@ def test_a_step_of_sft_never_waits(job, sft_settings):
 def test_nor_does_one_on_pairs_or_over_4_bits(job, sft_settings, narrow_model, name, settings):
     [steps] = job("sft", sft_settings | settings | {"model": narrow_model(name), "eval_rows": 3}, STEP)
     assert steps["syncs"][1:] == [0, 0, 0], steps["sync_lines"]
+
+
+@pytest.mark.release
+def test_nor_does_one_from_an_adapter_on_mixed_sources(job, sft, sft_settings, tmp_path):
+    [steps] = job("sft", sft_settings | going_on(sft, tmp_path), STEP)
+    assert set(steps["syncs"][1:]) == {0} and len(steps["syncs"]) < 60, steps["sync_lines"]
 
 
 def test_a_step_of_draft_never_waits(job, draft_settings):

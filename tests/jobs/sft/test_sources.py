@@ -1,6 +1,7 @@
 """Several sources, ending early, and forgetting."""
 
 import json
+import signal
 from collections import Counter
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shared.training.loop import Trainer
-from tests.helpers import lines_of, report_of, write_rows
+from tests.helpers import in_release, lines_of, report_of, signal_at, write_rows
 
 
 def test_sources_are_mixed_in_their_shares_and_each_is_held_out(sft, tmp_path, monkeypatch):
@@ -43,3 +44,36 @@ def test_patience_ends_a_run_whose_validation_loss_has_turned_and_forgetting_sho
     metrics = report_of(folder)["metrics"]
     assert metrics["best_step"] == min(losses, key=losses.get) == metrics["steps"] - 2 * 3 and metrics["steps"] < 60
     assert metrics["general_loss_after"] > metrics["general_loss_before"] + 0.05
+
+
+def going_on(sft, folder):
+    """Settings that go on from an adapter, on two mixed sources, until patience runs out."""
+    sources = [
+        write_rows(
+            folder / f"{start}.jsonl", [{"prompt": [n], "answer": [100, 101, 200 + n]} for n in range(start, end)]
+        )
+        for start, end in ((3, 33), (40, 60))
+    ]
+    (folder / "run.yaml").write_text(json.dumps({"data": list(map(str, sources)), "mix": [3, 1]}))
+    earlier = sft("earlier", lora_rank=4, merge=False, max_steps=2)
+    return {
+        "config": folder / "run.yaml",
+        "adapter": earlier,
+        "patience": 2,
+        "eval_every": 2,
+        "max_steps": 60,
+        "lr": 0.03,
+    }
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.integration), *in_release(2)])
+def test_they_end_at_the_same_step_after_a_resume_on_one_rank_or_two(sft, tmp_path, monkeypatch, ranks):
+    settings = going_on(sft, tmp_path)
+    unbroken = report_of(sft("unbroken", **settings))["metrics"]
+    assert unbroken["steps"] < 60
+    # Between the two evaluations that use up the patience.
+    signal_at(monkeypatch, Trainer, "step", unbroken["steps"] - 1, signal.SIGTERM)
+    sft(expect=143, **settings)
+    resumed = report_of(sft(gpus=ranks, **settings))["metrics"]
+    for name in ("steps", "best_step", "trained_tokens", "eval_loss_before", "eval_loss_after"):
+        assert resumed[name] == pytest.approx(unbroken[name], rel=1e-5), name
