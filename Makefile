@@ -13,14 +13,14 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 JOB_NEEDS := $(VENV)/$(if $(filter docker k8s,$(value RUNNER)),.launcher,.jobs)
 
 # A job's NAME=value reaches the launcher through the environment, so neither Make nor a shell expands it.
-ifneq ($(filter $(JOBS) pipeline,$(MAKECMDGOALS)),)
+ifneq ($(filter $(JOBS) pipeline upload fetch image,$(MAKECMDGOALS)),)
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
 GIVEN := $(filter-out PYTHON VENV STROP_CACHE STROP_TEST_DATA,$(GIVEN))
 $(foreach name,$(GIVEN),$(eval unexport $(name))$(eval export MAKE_GIVEN_$(name) := $$(value $(name))))
 MAKEOVERRIDES :=
 endif
 
-.PHONY: help $(JOBS) pipeline install llama-cpp lm-eval bitsandbytes lint format test test-quick test-integration
+.PHONY: help $(JOBS) pipeline upload fetch image install llama-cpp lm-eval bitsandbytes lint format test test-quick test-integration
 .PHONY: test-release install-tests test-gpu benchmark-gpu gpu-wheels images
 .DELETE_ON_ERROR:
 
@@ -34,8 +34,17 @@ help: ## Show this list
 $(JOBS): $(JOB_NEEDS)
 	@exec $(BIN)/python -m tools.launch $@
 
-pipeline: $(VENV)/.jobs ## Run the steps of CONFIG=FILE, or else sft, qat, draft and bench, and sum them up on one page
-	@exec $(BIN)/python -m tools.pipeline $@
+pipeline: $(JOB_NEEDS) ## Run the steps of CONFIG=FILE, or else sft, qat, draft and bench, and sum them up on one page
+	@exec $(BIN)/python -m tools.launch $@
+
+upload: $(VENV)/.launcher ## Copy FROM=PATH to the cluster's claim, into data/ or TO=PATH
+	@exec $(BIN)/python -m tools.launch $@
+
+fetch: $(VENV)/.launcher ## Copy RUN=runs/JOB/latest from the claim, and check its digests
+	@exec $(BIN)/python -m tools.launch $@
+
+image: $(VENV)/.launcher ## Build one image, for GPU=nvidia, amd or none; IMAGE= names it, and PUSH=1 pushes it
+	@exec $(BIN)/python -m tools.launch $@
 
 install: $(VENV)/.jobs ## Build the virtual environment and fetch llama.cpp's converter; the jobs do so on first use
 	$(BIN)/python -m shared.engines.converter
@@ -94,11 +103,12 @@ images: ## Build the CUDA and ROCm images; IMAGE=x names them x:cuda and x:rocm
 	$(call flavour,cuda) docker compose --file docker-compose.yml build $(firstword $(JOBS))
 	$(call flavour,rocm) docker compose --file docker-compose.yml --file docker-compose.rocm.yml build $(firstword $(JOBS))
 
+# Silent, because RENDER=1 prints its manifests.
 $(VENV)/.launcher: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else \
 		"Strop needs Python 3.11 or later. Name one with PYTHON=python3.12.")'
-	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) psutil pydantic-settings pyyaml rich
+	@$(PYTHON) -m venv $(VENV) >&2
+	@>&2 $(INSTALL) psutil pydantic-settings pyyaml rich
 	@touch $@
 
 $(VENV)/.jobs: pyproject.toml constraints.txt | $(VENV)/.launcher

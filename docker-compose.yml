@@ -16,12 +16,28 @@ x-job: &job
   security_opt: [no-new-privileges]
   environment:
     RUN_AS_OWNER_OF: /workspace/runs
+    HF_HUB_CACHE: /workspace/${MODEL_CACHE:+host-}cache/huggingface/hub
+    # These pass through where they are set.
     HF_TOKEN:
+    HF_ENDPOINT:
+    HF_HUB_OFFLINE:
     STROP_API_KEY:
+    CUDA_VISIBLE_DEVICES:
+    HIP_VISIBLE_DEVICES:
+    ROCR_VISIBLE_DEVICES:
+    HTTP_PROXY:
+    HTTPS_PROXY:
+    ALL_PROXY:
+    NO_PROXY:
+    http_proxy:
+    https_proxy:
+    all_proxy:
+    no_proxy:
   volumes:
     - ./runs:/workspace/runs
     - ${DATA_DIR:-./data}:/workspace/data:ro
     - cache:/workspace/cache
+    - ${MODEL_CACHE:-cache}:/workspace/host-cache/huggingface/hub  # unused unless MODEL_CACHE is set
   init: true
   shm_size: 16gb
   stop_grace_period: 5m

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jobs.pipeline_steps import PipelineSettings, Step, plan
-from shared.errors import InputError, JobError, handle_signals
+from shared.errors import EXIT_CHECK, InputError, JobError, handle_signals
 from shared.files import read_json_or_empty, sha256, temporary_folder, write_json
 from shared.logs import configure_logging, level_of, logger
 from shared.run.record import RECORD, status_of
@@ -18,15 +18,22 @@ _FROM_EARLIER_STEPS: Sequence[str] = ("model", "against", "split_from", "student
 _OVERWRITING = "overwriting.json"  # the digests of the reports that an unfinished --overwrite began with
 
 
-def _run(step: Step, flags: list[str], is_dry: bool = False, is_shown: bool = True) -> None:
+def _is_only_too_large(folder: Path) -> bool:
+    checks = read_json_or_empty(folder / "report.json")["checks"]
+    return all(check["name"].startswith("fits_") for check in checks if check["status"] == "failed")
+
+
+def _run(step: Step, values: dict[str, str], is_dry: bool = False, is_shown: bool = True) -> None:
     """Run a job in a process of its own, which frees the GPU when it ends. Its failure ends the pipeline."""
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
-    command = [sys.executable, "-P", "-m", "jobs", step.job, *flags]
+    command = [sys.executable, "-P", "-m", "jobs", step.job, *step.flags(**values)]
     streams: Any = {"stdin": subprocess.DEVNULL, "stdout": None if is_shown else subprocess.PIPE}
     process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, **streams, text=True)
     with handle_signals(process.send_signal):  # the job saves its state before it ends
         output, code = process.communicate()[0], process.returncode
-    if code:
+    if code == EXIT_CHECK and not is_shown and _is_only_too_large(Path(values["out"])):
+        logger.warning(f"By its rough estimate, {step.name} does not fit here. --dry-run shows the figures.")
+    elif code:
         print(output or "", end="", flush=True)
         code = 1 if code == -signal.SIGKILL else 128 - code if code < 0 else code
         where = f"in the dry run of {step.name}, before any work" if is_dry else f"at {step.name}"
@@ -43,14 +50,14 @@ def _check_in_dry_runs(settings: PipelineSettings, steps: list[Step]) -> None:
             logger.info(f"Checking {step.name} in a dry run", extra={"style": "bold"})
             given = {name: step.values[name] for name in _FROM_EARLIER_STEPS if name in step.values}
             values: dict[str, str] = {name: stand_ins.get(value, value) for name, value in given.items()}
-            values |= {"dry_run": "1", "out": str(scratch / step.name)}
+            values |= {"dry_run": "1", "for_gpu": str(settings.for_gpu), "out": str(scratch / step.name)}
             stand_ins[str(step.folder)] = values["out"]
             if step.job == "sft":
                 values["config_to"] = str(scratch / f"{step.name}-model")
             if step.output:
                 stand_ins[step.output] = values.get("config_to") or values.get("model") or settings.model
             if values.get("student") == step.values.get("student"):  # no config stands in for a file to refine
-                _run(step, step.flags(**values), is_dry=True, is_shown=settings.dry_run)
+                _run(step, values, is_dry=True, is_shown=settings.dry_run)
 
 
 def _report_digest(folder: Path) -> str | None:
@@ -84,7 +91,7 @@ def main(argv: Sequence[str]) -> int:
         logger.info(f"Step {number} of {len(steps)}: {step.name}", extra={"style": "bold"})
         before = _report_digest(step.folder)
         try:
-            _run(step, step.flags(**(_overwriting(step, steps, out) if settings.overwrite else {})))
+            _run(step, _overwriting(step, steps, out) if settings.overwrite else {})
         finally:
             if _report_digest(step.folder) != before:  # the page would speak for a run that has changed
                 earlier = {}

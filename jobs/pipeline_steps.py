@@ -19,7 +19,7 @@ from shared.run.migrations import open_stored_run
 DEFAULT_STEPS = ("sft", "qat", "draft", "bench")
 _OUTPUTS = {"sft": "model", "live": "model", "qat": "model.gguf"}
 _ABOUT_ROWS = ("data", "eval_data", "columns", "prompt_format", "system", "chat_template_kwargs", "metric")
-_OWN = ("model", "out", "overwrite", "keep_passed", "dry_run", "steps", "set")
+_OWN = ("model", "out", "overwrite", "keep_passed", "dry_run", "for_gpu", "steps", "set")
 
 
 class PipelineSettings(JobSettings):

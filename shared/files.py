@@ -108,9 +108,9 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def temporary_folder() -> Iterator[Path]:
-    """A private folder under TMPDIR. It is removed when the block ends or this process does, even by kill -9."""
-    folder = tempfile.mkdtemp(prefix="strop-")
+def temporary_folder(parent: str | None = None) -> Iterator[Path]:
+    """A private folder, by default under TMPDIR. It goes when the block ends or this process does, even by kill -9."""
+    folder = tempfile.mkdtemp(prefix="strop-", dir=parent)
     command = ["/bin/sh", "-c", 'trap "" HUP INT TERM; read -r line; command -p rm -rf -- "$0"', folder]
     null = subprocess.DEVNULL
     remover = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=null, stderr=null, start_new_session=True)

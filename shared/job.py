@@ -24,6 +24,7 @@ from shared.files import temporary_folder
 from shared.model.attention import check_linear_attention
 from shared.model.devices import Compute, choose_compute
 from shared.model.loading import ModelSource, model_digests, model_for
+from shared.model.needs import check_needs
 from shared.model.tuning import tuning_outcomes
 from shared.run.folder import check_writable
 from shared.run.identity import Inputs, RunSpec, Settings, find_run
@@ -86,6 +87,8 @@ class JobBase(Generic[Settings]):
             report.metrics["tuned"] = outcomes
         if dropped := [name for name, is_kept in outcomes.items() if not is_kept]:
             report.notes.append(f"These tuned paths failed here, and the plain ones were taken: {', '.join(dropped)}.")
+        if self.settings.dry_run and "memory_bytes" in report.metrics:
+            check_needs(report, self.settings, self.compute)
         if not self._run:
             return finish_dry_run(self.spec, str(self.compute), report)
         return self._run.finish(report, outputs or {}, sound)

@@ -61,7 +61,8 @@ def pytest_collection_modifyitems(config, items):
 def nothing_is_compiled():
     """The slower tiers have llama.cpp installed, and the quick one does without."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jobs.qat.runtime.compiling_llama_cpp", lambda: contextlib.nullcontext(lambda: "not in tests"))
+        for user in ("jobs.qat.runtime", "jobs.draft.served"):
+            patch.setattr(f"{user}.compiling_llama_cpp", lambda: contextlib.nullcontext(lambda: "not in tests"))
         yield
 
 
@@ -69,7 +70,8 @@ def nothing_is_compiled():
 def no_unread_work(request, monkeypatch):
     """Plots and llama.cpp's process would be much of a tiny run. The runs that fixtures share still have both."""
     if tier_of(request.node) == "quick":
-        monkeypatch.setattr("jobs.qat.runtime.find_llama_cpp", lambda: None)
+        for user in ("jobs.qat.runtime", "jobs.draft.served"):
+            monkeypatch.setattr(f"{user}.find_llama_cpp", lambda: None)
         for kind in () if request.node.get_closest_marker("plots") else ("Plot", "Map"):
             monkeypatch.setattr(f"shared.run.plots.{kind}.data_uri", lambda _: "")
 

@@ -2,11 +2,11 @@
 every job:
   flags: >
     model trust-remote-code data eval-data columns out overwrite device dtype seed dry-run smoke config max-unusable
-    keep-passed compile verbose quiet chat-template-kwargs system prompt-format report-to
+    keep-passed compile verbose quiet chat-template-kwargs system prompt-format report-to for-gpu
   values: SMOKE=1 DEVICE=cpu+DTYPE=fp32 DTYPE=bf16 RUNNER=local
   files: report.html report.json metrics.jsonl settings.yaml run.json checkpoint
   report: format job status settings environment inputs outputs metrics checks notes tables verdict figures commands
-  metrics: rows rows_dropped rows_cut memory_bytes gpu_memory_bytes disk_bytes gpu_disk_bytes host_bytes
+  metrics: rows rows_dropped rows_cut memory_bytes gpu_memory_bytes disk_bytes gpu_disk_bytes host_bytes download_bytes hours gpu_hours
 
 qat:
   flags: >
@@ -96,15 +96,15 @@ bench:
 make:
   targets: >
     help qat sft draft live bench eval pipeline llama-cpp lm-eval images test test-integration test-release test-gpu benchmarks
-    benchmark-gpu gpu-wheels
+    benchmark-gpu gpu-wheels image upload fetch
     benchmark-qat benchmark-sft benchmark-draft benchmark-live benchmark-bench benchmark-scaling
   variables: GSM8K ALPACA WIKITEXT REPEATS STROP_CACHE
-  placement: GPU IMAGE NAMESPACE QUEUE
-  compose: IMAGE BASE_IMAGE PIP_NO_INDEX DATA_DIR RUN_AS RENDER_GID HF_TOKEN STROP_API_KEY
+  placement: GPU IMAGE NAMESPACE QUEUE OVERLAY RENDER WAIT
+  compose: IMAGE BASE_IMAGE PIP_NO_INDEX DATA_DIR MODEL_CACHE RUN_AS RENDER_GID HF_TOKEN STROP_API_KEY
   pipeline: >
     MODEL DATA EVAL_DATA COLUMNS GPUS DEVICE DTYPE SEED TRUST_REMOTE_CODE OVERWRITE QAT_LAYERS BENCH_DATA SFT_CONFIG
     DRAFT_ROWS MAX_UNUSABLE
   paths: >
     Dockerfile.cuda Dockerfile.rocm docker-compose.yml docker-compose.rocm.yml docker-compose.cpu.yml docker/install.py
-    k8s/overlays/nvidia k8s/overlays/amd k8s/overlays/amd-root k8s/nodes/indexed.yaml jobs/live/plugin
+    k8s/overlays/nvidia k8s/overlays/amd k8s/overlays/amd-root k8s/nodes/indexed.yaml k8s/site jobs/live/plugin
     benchmarks/memory.py

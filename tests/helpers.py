@@ -115,6 +115,7 @@ QUICK_DRAFT = {
     "max_steps": 6,
     "timed_prompts": 1,
     "min_acceptance": 1,
+    "serve_with": "none",
 }
 QUICK_LIVE = {
     "data": SAMPLES / "facts.jsonl",
@@ -263,6 +264,10 @@ def saved_step(folder):
 
 def statuses(folder):
     return {check["name"]: check["status"] for check in report_of(folder)["checks"]}
+
+
+def not_passed(folder):
+    return {name for name, status in statuses(folder).items() if status != "passed"}
 
 
 def failed_checks(folder):

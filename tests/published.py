@@ -78,3 +78,46 @@ def changed_copy(model, folder, rename=lambda name: name, **config):
 
 def without(tensor):
     return lambda name: None if name == tensor else name
+
+
+KIMI_TEXT = TEXT | {
+    "num_key_value_heads": 2,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 64,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "max_position_embeddings": 4096,
+    "rope_parameters": {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+    | {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+
+
+def save_kimi(folder, with_vision=False):
+    """As Kimi K2 and K2.6 are published: DeepSeek-V3 under other names, with code that no longer imports."""
+    config = transformers.AutoConfig.for_model("deepseek_v3", **KIMI_TEXT)
+    loader = transformers.AutoModelForCausalLM
+    if with_vision:
+        config = transformers.AutoConfig.for_model(
+            "kimi_k25", text_config=config, vision_config=_VISION, projection_hidden_size=16, tie_word_embeddings=False
+        )
+        loader = transformers.AutoModelForImageTextToText
+    torch.manual_seed(0)
+    loader.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    fields = json.loads((folder / "config.json").read_text())
+    text = fields.get("text_config", fields)
+    text |= {"model_type": "kimi_k2", "topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+    text["auto_map"] = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
+    text["auto_map"]["AutoConfig"] = "configuration_deepseek.DeepseekV3Config"
+    (folder / "config.json").write_text(json.dumps(fields))
+    (folder / "modeling_deepseek.py").write_text("from transformers.utils import is_torch_fx_available\n")
+    own = 'import transformers\nclass DeepseekV3Config(transformers.DeepseekV3Config):\n    model_type = "kimi_k2"\n'
+    (folder / "configuration_deepseek.py").write_text(own)
+    return folder

@@ -27,7 +27,8 @@ from tests.checks import checks_of
 from tests.conftest import runner
 from tests.helpers import QUICK_LIVE, ROOT, lines_of, make, report_of
 from tests.servers import FaultyEngine, serving
-from tools import launch, pipeline
+from tools import launch
+from tools.submission import pairs
 
 NAMES = yaml.safe_load(Path(__file__).with_name("documented_names.yaml").read_text())
 JOBS = ("qat", "sft", "draft", "live", "bench", "eval")
@@ -123,9 +124,8 @@ def test_the_commands_and_modules_keep_their_names(monkeypatch, capsys, tmp_path
     with pytest.raises(SystemExit, match=r"^0$"):
         launch.launch("qat", {"HELP": "1"})
     assert (API_KEY_VARIABLE, SWITCH) == ("STROP_API_KEY", "STROP_SHARE_DIR")
-    assert len(pipeline.flags_for(dict.fromkeys(documented("make", "pipeline"), "1"))) == len(
-        documented("make", "pipeline")
-    )
+    of_pipeline = documented("make", "pipeline")
+    assert len(pairs(launch.values_of("pipeline", dict.fromkeys(of_pipeline, "1")))) == len(of_pipeline)
     assert [name for name in documented("make", "paths") if not (ROOT / name).exists()] == []
     assert main(["--help"]) == 0 and set(JOBS) <= set(capsys.readouterr().out.split())
 

@@ -1,18 +1,39 @@
-"""--dry-run's memory: for the large recipes from a config alone, and against measured runs."""
+"""--dry-run's estimates: for the large recipes from a config alone, against limits, and against measured runs."""
 
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 import yaml
 
 from benchmarks.gpu_parts import QWEN3_8B, QWEN35_27B
 from benchmarks.peak import measure
+from shared.config.settings import JobSettings
+from shared.data.sources import SAMPLES
+from shared.model.devices import Compute
+from shared.model.needs import check_needs
 from shared.model.tiny import save_tiny_model
-from tests.helpers import QUICK_BENCH, QUICK_DRAFT, QUICK_LIVE, QUICK_QAT, QUICK_SFT, ROOT, flags, report_of, strop
+from shared.run.report import Report
+from tests.helpers import (
+    QUICK_BENCH,
+    QUICK_DRAFT,
+    QUICK_LIVE,
+    QUICK_QAT,
+    QUICK_SFT,
+    ROOT,
+    failed_checks,
+    flags,
+    report_of,
+    strop,
+    token_rows,
+    write_rows,
+)
 from tests.servers import FaultyEngine, serving
 
+JOBS = ("sft", "qat", "draft", "live", "bench", "eval")
 KIMI_K2 = {
     "model_type": "deepseek_v3",
     "vocab_size": 163840,
@@ -23,6 +44,7 @@ KIMI_K2 = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
     "max_position_embeddings": 131072,
+    "quantization_config": {"quant_method": "compressed-tensors"},
 }
 # Of each recipe for GPUs: its model, and in GB the least that it can need, what it has on each GPU, and its download.
 RECIPES = {
@@ -30,7 +52,7 @@ RECIPES = {
     "sft/qlora-27b": (QWEN35_27B, 24.3 / 2 + 2 * 2.5, 24, 55),  # the linear layers in 4 bits, and both tables
     "sft/fsdp-8b": (QWEN3_8B, 16 * 8.2 / 8, 40, 17),  # weights, gradients and moments in fp32, over eight GPUs
     "draft/qwen3-8b": (QWEN3_8B, 2 * 8.2 + 16 * 1.0, 80, 17),  # the target, and the drafter in training
-    "draft/kimi-k2-8xmi300x": (KIMI_K2, 4.7, 0.15 * 192, 1030),  # the embedding and the head, beside SGLang
+    "draft/kimi-k2-8xmi300x": (KIMI_K2, 4.7, 0.2 * 192, 600),  # the embedding and the head, beside SGLang
     "bench/8k": (QWEN3_8B, 2 * 8.2 + 19, 80, 17),  # the weights and the largest dense cache
     "qat/bonsai-27b": (QWEN35_27B, 32 * 0.37, 80, 62),  # one block in training
     "qat/qwen-27b": (QWEN35_27B, 4 * 4 * 0.3, 80, 55),  # four second moments of the widest input
@@ -61,10 +83,51 @@ def test_a_large_recipe_fits_its_gpu_its_pod_and_its_claim(tmp_path, monkeypatch
         tmp_path, job, {key: value for key, value in yaml.safe_load(text).items() if key != "data"}, config
     )
     assert least < metrics["gpu_memory_bytes"] / 1e9 < card
-    [pod] = re.findall(r"limits: .*memory: (\d+)Gi", (ROOT / f"k8s/base/{job}.yaml").read_text())
+    [pod] = re.findall(r"limits: .*memory: (\d+)Gi", (ROOT / "k8s/base/every-job.yaml").read_text())
     assert metrics["host_bytes"] < int(pod) * 2**30
     claim = re.search(r"(?:claim of|storage:) (\d+)Gi", text + (ROOT / "k8s/base/storage.yaml").read_text())
-    assert metrics["gpu_disk_bytes"] + download * 1e9 < int(claim[1]) * 2**30
+    assert 0.85 * download * 1e9 < metrics["download_bytes"] <= metrics["gpu_disk_bytes"]
+    assert metrics["gpu_disk_bytes"] - metrics["download_bytes"] + download * 1e9 < int(claim[1]) * 2**30
+
+
+@pytest.mark.parametrize("job", ["sft", *(pytest.param(job, marks=pytest.mark.integration) for job in JOBS[1:])])
+def test_a_config_alone_is_sized_on_the_users_own_text(tmp_path, job):
+    sample = {"bench": "calibration.jsonl", "eval": "sums.jsonl"}.get(job, "conversations.jsonl")
+    settings = {"data": str(SAMPLES / sample)} | ({"length": 1024, "prefix_lengths": [512]} if job == "bench" else {})
+    metrics = dry_run(tmp_path, job, settings, QWEN3_8B)
+    assert metrics["download_bytes"] == pytest.approx(2 * 8.19e9, rel=0.01) and metrics["gpu_memory_bytes"] > 2e9
+    assert metrics["gpu_disk_bytes"] >= metrics["download_bytes"]
+    assert 0 < metrics["gpu_hours"][0] < metrics["gpu_hours"][1] < metrics["hours"][1]
+
+
+def test_disk_and_time_grow_with_the_tokens(sft, tmp_path):
+    data = [write_rows(tmp_path / f"{rows}.jsonl", token_rows(rows)) for rows in (100, 2000)]
+    few, many = (report_of(sft(x.stem, data=x, dry_run=True, max_steps=None, epochs=1000))["metrics"] for x in data)
+    assert many["disk_bytes"] - few["disk_bytes"] > 1900 * 20 * 5 and many["hours"][1] > 3 * few["hours"][1]
+    assert few["download_bytes"] == 0
+
+
+@pytest.mark.plants("fits_memory")
+def test_a_pod_whose_limit_is_too_low_fails_the_dry_run(sft, monkeypatch):
+    monkeypatch.setenv("STROP_MEMORY_LIMIT", str(4 * 2**30))
+    assert not failed_checks(sft("cpu", dry_run=True))
+    assert failed_checks(sft("gpu", expect=3, dry_run=True, for_gpu=True)) == {"fits_memory"}
+
+
+@pytest.mark.plants("fits_disk")
+def test_and_so_does_a_full_claim_where_a_laptop_gets_a_note(sft, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert "This machine is too small" in str(report_of(sft("laptop", dry_run=True))["notes"])
+    monkeypatch.setenv("STROP_MEMORY_LIMIT", str(96 * 2**30))
+    assert failed_checks(sft("pod", expect=3, dry_run=True)) == {"fits_disk"}
+
+
+@pytest.mark.plants("fits_gpu")
+def test_and_a_gpu_that_is_too_small(monkeypatch):
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=24e9))
+    report = Report({"memory_bytes": 25e9, "host_bytes": 0, "gpu_disk_bytes": 0, "download_bytes": 0})
+    check_needs(report, JobSettings(), Compute(torch.device("cuda"), torch.bfloat16))
+    assert [check.name for check in report.checks if check.status == "failed"] == ["fits_gpu"]
 
 
 def test_benchs_gate_fits_27b_on_one_gpu(tmp_path):

@@ -38,3 +38,20 @@ def test_the_smoke_step_passes_only_when_every_job_did(tmp_path, workflow, confi
     process = subprocess.run(["bash", "-ec", step["run"]], cwd=tmp_path, env={"PATH": f"{tmp_path}:/usr/bin:/bin"})
     assert (process.returncode == 0) == passes and not step.get("continue-on-error")
     assert not passes or len(list(tmp_path.glob("runs/*/*/report.json"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("image", "registry"),
+    [
+        ("owner/strop:1", ""),
+        ("strop:1", ""),
+        ("a.example/b/strop:1", "a.example "),
+        ("host:5000/strop:1", "host:5000 "),
+    ],
+)
+def test_the_login_is_to_the_images_registry(tmp_path, image, registry):
+    (tmp_path / "docker").write_text('#!/bin/sh\necho "$*"\n')
+    (tmp_path / "docker").chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:/usr/bin:/bin", "IMAGE": image, "USERNAME": "me"}
+    called = subprocess.check_output(["bash", "-ec", steps_of("images.yml")[-1]["run"]], env=environment, text=True)
+    assert called.splitlines()[:2] == [f"login {registry}--username me --password-stdin", f"push {image}"]

@@ -35,6 +35,9 @@ jobs:
           USERNAME: ${{ vars.REGISTRY_USERNAME }}
           PASSWORD: ${{ secrets.REGISTRY_PASSWORD }}
         run: |
-          trap 'docker logout "${IMAGE%%/*}"' EXIT
-          docker login "${IMAGE%%/*}" --username "$USERNAME" --password-stdin <<< "$PASSWORD"
+          # OWNER/NAME is on Docker's default registry. Another one's name has a dot or a port, or is localhost.
+          registry=()
+          if [[ $IMAGE == */* && ${IMAGE%%/*} =~ [.:]|^localhost$ ]]; then registry=("${IMAGE%%/*}"); fi
+          trap 'docker logout "${registry[@]}"' EXIT
+          docker login "${registry[@]}" --username "$USERNAME" --password-stdin <<< "$PASSWORD"
           docker push "$IMAGE"

@@ -5,9 +5,10 @@ from jobs.bench.model import head_dim
 from jobs.bench.settings import BenchSettings
 from jobs.bench.timing import prefill_bytes
 from jobs.bench.verify import gate_length
-from shared.model.devices import LIBRARY_BYTES, Compute, Needs, add_needs
+from shared.model.devices import Compute
 from shared.model.loading import empty_model
 from shared.model.losses import LOGITS_AT_ONCE
+from shared.model.needs import LIBRARY_BYTES, Needs, add_needs
 from shared.run.report import Report, human_bytes
 
 
@@ -19,6 +20,15 @@ def estimate(settings: BenchSettings, data: Data, compute: Compute) -> Report:
     heads = config.num_hidden_layers * config.num_key_value_heads
     cached = 2 * batch * heads * (prefix + settings.decode_steps) * head_dim(config)
     trains = settings.heal_steps or (settings.scoring == "gates" and not settings.plan)
+
+    # Tokens of forward passes: the gate, scoring, healing, quality and the timed prefills.
+    plans = len(settings.global_heads or [0])
+    timed = (2 + plans) * (settings.warmup + settings.repeats)
+    steps = plans * settings.heal_steps + settings.gate_steps * (settings.scoring == "gates")
+    tokens = 8 * (1 + plans) * gate_length(data.sinks, data.window) + 2 * data.length + 4 * steps * data.train_length
+    tokens += 2 * settings.quality_rows * data.length * (1 + plans * (1 + settings.random_plans))
+    tokens += timed * sum(settings.prefix_lengths) * sum(settings.batch_sizes)
+    decoded = timed * len(settings.prefix_lengths) * len(settings.batch_sizes) * settings.decode_steps
 
     def needs(where: Compute) -> Needs:
         itemsize, device = where.dtype.itemsize, where.device.type
@@ -33,11 +43,11 @@ def estimate(settings: BenchSettings, data: Data, compute: Compute) -> Report:
         training = itemsize * weights + activations + 16 * LOGITS_AT_ONCE[device] if trains else 0
         healed = 2 * weights if settings.heal_steps else 0  # merged on the host, and saved for each plan
         memory = LIBRARY_BYTES[device] + max(gate, timing, training)
-        return Needs(memory, healed, healed * len(settings.global_heads or [0]))
+        return Needs(memory, healed, healed * plans, 2 * weights * tokens, itemsize * weights * decoded)
 
     cells = len(settings.prefix_lengths) * len(settings.batch_sizes)
     kv_bytes = cached * compute.dtype.itemsize
     note = f"Would time {cells} cells. The largest has a dense cache of {human_bytes(kv_bytes)}."
     report = Report({"dense_kv_bytes": kv_bytes}, notes=[note])
-    add_needs(report, needs, compute)
+    add_needs(report, needs, compute, data.source.download_bytes(weights))
     return report

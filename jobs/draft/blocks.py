@@ -68,15 +68,23 @@ class Blocks:
     ends: Tensor  # [blocks]: where its anchor would be. It sees what lies between
     tokens: Tensor  # [blocks, block_size]: the anchor, and the labels
     loss_mask: Tensor  # [blocks, block_size - 1]
+    final_states: Tensor | None  # [blocks, block_size - 1, hidden]: those from which the target predicts the labels
 
 
-def collate_blocks(rows: list[AnchoredRow], states: States, device: torch.device) -> Blocks:
+def collate_blocks(rows: list[AnchoredRow], states: States, device: torch.device, final_width: int = 0) -> Blocks:
+    """The last `final_width` channels of the states are the target's final ones."""
+    finals = []
     contexts, context_positions, block_positions, starts, ends, tokens = [], [], [], [], [], []
     offset = 0
     for row in rows:
         anchors = np.array(row.anchors)
         positions = anchors[:, None] + np.arange(row.block_size)
-        contexts.append(upload(states(row.ids[:-1])[: anchors[-1]], device))
+        own = upload(states(row.ids[:-1])[: None if final_width else anchors[-1]], device)
+        contexts.append(own[: anchors[-1], : own.shape[1] - final_width])
+        if final_width:
+            finals.append(
+                own[:, -final_width:][upload(torch.from_numpy(positions[:, :-1].clip(max=len(own) - 1)), device)]
+            )
         context_positions.append(np.arange(anchors[-1]))
         block_positions.append(positions.ravel())
         tokens.append(np.array(row.ids + [0] * row.block_size)[positions])
@@ -85,7 +93,7 @@ def collate_blocks(rows: list[AnchoredRow], states: States, device: torch.device
         offset += anchors[-1]
     arrays = context_positions + block_positions, starts, ends, tokens, [row.loss_mask() for row in rows]
     tensors = (upload(torch.from_numpy(np.concatenate(each)), device) for each in arrays)
-    return Blocks(rows, torch.cat(contexts), *tensors)
+    return Blocks(rows, torch.cat(contexts), *tensors, final_states=torch.cat(finals) if finals else None)  # type: ignore[misc]
 
 
 def _mask_mod(blocks: Blocks, window: int | None, causal: bool) -> Callable[..., Tensor]:

@@ -7,6 +7,7 @@ the initial weights. Tensors have no batch dimension: all tokens lie end to end.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,22 +15,45 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm, Qwen3RotaryEmbedding, rotate_half
 
+from jobs.draft.dflash2 import BlockConvolution, CandidateSelector
+
 # (layer, the blocks' queries, keys and values of the context and then of the blocks) -> outputs.
 # All are [1, heads, tokens, head_dim].
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}  # by --method
 EMBEDDING_SCALE = "input_embedding_scale"  # in `dflash_config`
 _LOOK_BACK = (1, 2, 3, 4)  # positions, for the local heads in turn
 _MIN_FREQUENCY = 0.035  # radians a position; slower pairs of RoPE cannot tell neighbours apart
 
 
+def method_of(config: Any) -> str:
+    return "dflash2" if config.architectures == [ARCHITECTURES["dflash2"]] else "dflash"
+
+
+def _filtered(sublayer: Callable[[Tensor], Tensor], convolution: Any, normed: Tensor, block_size: int) -> Tensor:
+    if convolution is None:
+        return sublayer(normed)
+    kernels = convolution.kernels(normed)
+    return convolution(sublayer(convolution(normed, kernels, 0, block_size)), kernels, 1, block_size)
+
+
 class _Layer(Qwen3DecoderLayer):  # type: ignore[misc]
     """Qwen3's weights. Queries come from the blocks alone, and keys and values from the context too."""
 
-    def forward(self, x: Tensor, context: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+    def __init__(self, config: Any, index: int) -> None:
+        super().__init__(config, index)
+        is_dflash2 = method_of(config) == "dflash2"
+        self.attention_conv, self.mlp_conv = (BlockConvolution(config) if is_dflash2 else None for _ in range(2))
+
+    def forward(self, x: Tensor, context: Tensor, cos: Tensor, sin: Tensor, attend: Attend, block_size: int) -> Tensor:
         """`x` and `context` are [tokens, hidden]. `cos` and `sin` are [tokens of both, 1, head_dim], context first."""
+        attention = partial(self._attention, context=context, cos=cos, sin=sin, attend=attend)
+        x = x + _filtered(attention, self.attention_conv, self.input_layernorm(x), block_size)
+        return x + _filtered(self.mlp, self.mlp_conv, self.post_attention_layernorm(x), block_size)
+
+    def _attention(self, normed: Tensor, context: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         attention = self.self_attn
         heads = (-1, attention.head_dim)
-        normed = self.input_layernorm(x)
         both = torch.cat([context, normed])
         query = attention.q_norm(attention.q_proj(normed).unflatten(1, heads))
         key = attention.k_norm(attention.k_proj(both).unflatten(1, heads))
@@ -38,8 +62,7 @@ class _Layer(Qwen3DecoderLayer):  # type: ignore[misc]
         key = key * cos + rotate_half(key) * sin
         inputs = (each.to(value.dtype).transpose(0, 1)[None] for each in (query, key, value))
         output = attend(attention.layer_idx, *inputs)
-        x = x + attention.o_proj(output[0].transpose(0, 1).flatten(1))
-        return x + self.mlp(self.post_attention_layernorm(x))
+        return attention.o_proj(output[0].transpose(0, 1).flatten(1))
 
 
 class Drafter(nn.Module):
@@ -57,6 +80,14 @@ class Drafter(nn.Module):
         self.layers = nn.ModuleList(_Layer(config, index) for index in range(config.num_hidden_layers))
         self.norm = Qwen3RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_emb = Qwen3RotaryEmbedding(config)
+        self.candidate_selector = CandidateSelector(config) if method_of(config) == "dflash2" else None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it drafts by the head's bare products."""
+        return not (
+            self.candidate_selector or {"output_multiplier", "final_logit_softcapping"} & {*self.config.dflash_config}
+        )
 
     def mask_options(self, layer: int) -> tuple[int | None, bool]:
         """The layer's sliding window, and whether it is causal inside a block. Drafters trained here have neither."""
@@ -78,7 +109,7 @@ class Drafter(nn.Module):
         context = self.hidden_norm(self.fc(states))
         cos, sin = self.rotary_emb(x, positions[None])
         for layer in self.layers:
-            inputs = x, context, cos[0, :, None], sin[0, :, None], attend
+            inputs = x, context, cos[0, :, None], sin[0, :, None], attend, block_size
             x = checkpoint(layer, *inputs, use_reentrant=False) if self.recompute else layer(*inputs)
         return self.norm(x.unflatten(0, ids.shape)[:, 1:])
 
@@ -87,6 +118,17 @@ class Drafter(nn.Module):
         logits = logits * self.config.dflash_config.get("output_multiplier", 1)
         cap = self.config.dflash_config.get("final_logit_softcapping")
         return cap * (logits / cap).tanh() if cap else logits
+
+    def scores(self, hidden: Tensor, products: Tensor, previous: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The logits to draft by, from the head's `products` [tokens, vocab] of `hidden`, after `previous` [tokens].
+
+        With a selector they are those of its candidates, which come second: both [tokens, k].
+        """
+        logits = self.scaled(products)
+        if not self.candidate_selector:
+            return logits, None
+        logits, candidates = logits.topk(self.candidate_selector.top_k)
+        return logits + self.candidate_selector(hidden, previous, candidates), candidates
 
 
 @torch.no_grad()
@@ -97,7 +139,7 @@ def init_weights(drafter: Drafter, states: Tensor, ids: Tensor, embedding: Tenso
     """
     hidden = drafter.config.hidden_size
     for name, parameter in drafter.named_parameters():
-        if parameter.ndim == 2:
+        if parameter.ndim == 2 and "_conv." not in name and not name.startswith("candidate_selector."):
             gain = 0.12 if name.endswith(("down_proj.weight", "fc.weight")) else 0.48
             parameter.normal_(std=gain / hidden**0.5)
     # The first tap knows the token, and the last one what follows it.

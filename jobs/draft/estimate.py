@@ -11,12 +11,13 @@ from jobs.draft.data import Prompts
 from jobs.draft.dflash import Drafter
 from jobs.draft.folder import first_layer_config
 from jobs.draft.settings import DraftSettings
-from jobs.draft.target import state_bytes
+from jobs.draft.target import training_taps
 from jobs.draft.training import BATCH_TOKENS
 from shared.data.split import TRAIN, VALIDATION
-from shared.model.devices import LIBRARY_BYTES, Compute, Needs, add_needs
-from shared.model.loading import empty_model
-from shared.model.losses import CROSS_ENTROPY_LOGITS
+from shared.model.devices import Compute
+from shared.model.loading import ModelSource, empty_model
+from shared.model.losses import CROSS_ENTROPY_LOGITS, LOGITS_AT_ONCE
+from shared.model.needs import LIBRARY_BYTES, Needs, active_parameters, add_needs
 from shared.run.report import Report, human_bytes
 
 _TOKEN_BYTES = 32  # on disk: as ids and as text, in prompts, answers and examples
@@ -27,20 +28,32 @@ def drafter_parameters(config: Any) -> int:
         return sum(parameter.numel() for parameter in Drafter(config).parameters())
 
 
-def estimate(settings: DraftSettings, target_config: Any, config: Any, prompts: Prompts, compute: Compute) -> Report:
+def state_bytes(config: Any, tokens: int) -> int:
+    return int(2 * tokens * len(config.dflash_config["target_layer_ids"]) * config.hidden_size)
+
+
+def estimate(settings: DraftSettings, source: ModelSource, config: Any, prompts: Prompts, compute: Compute) -> Report:
+    target_config, target = source.config, empty_model(source.config, settings.trust_remote_code)
     lengths = [
         min(settings.max_length, len(row.ids) + settings.max_new_tokens) for row in prompts.of(TRAIN, VALIDATION)
     ]
     steps = settings.total_steps(max(1, prompts.sizes[TRAIN]))
-    disk = state_bytes(config, sum(lengths))
+    disk = 2 * sum(lengths) * len(training_taps(config, settings)) * config.hidden_size
     report = Report({"steps": steps, "state_bytes": disk})
     report.notes.append(
         f"Would take {steps} steps. The cached hidden states of the first turns take up to {human_bytes(disk)}."
     )
     batch_size = min(settings.concurrency, len(lengths)) if settings.regenerates_here else 1
-    target_parameters = 0
-    if settings.loads_target or settings.regenerates_here:
-        target_parameters = empty_model(target_config, settings.trust_remote_code).num_parameters()
+    target_parameters = target.num_parameters() * (settings.loads_target or settings.regenerates_here)
+    active, trains = active_parameters(target), "train" in settings.stages
+    answers_here = "regenerate" in settings.stages and not settings.server
+    state_passes = 1 if settings.cache_states is not False else steps * settings.batch_size / max(1, len(lengths))
+    flops = 2 * active * sum(lengths) * (answers_here + trains * state_passes) / settings.tp
+    decoded = answers_here * len(lengths) / settings.concurrency * settings.max_new_tokens
+    decoded += (
+        ("evaluate" in settings.stages) * (settings.eval_rows + 8 * settings.timed_prompts) * settings.eval_tokens
+    )
+    queries = trains * steps * settings.batch_size * min(settings.anchors, settings.max_new_tokens) * config.block_size
 
     def needs(compute: Compute) -> Needs:
         tokens = batch_size * max(lengths, default=0)
@@ -50,9 +63,20 @@ def estimate(settings: DraftSettings, target_config: Any, config: Any, prompts: 
         weights = 4 * drafter_parameters(config)
         cached = disk if settings.cache_states is not False else 0
         memory = LIBRARY_BYTES[compute.device.type] + max(decoding, training)
-        return Needs(memory, 2 * weights, 8 * weights + cached + _TOKEN_BYTES * sum(lengths))
+        head = (settings.softmax_size(compute.device.type) or config.vocab_size) * config.hidden_size
+        drafting = queries * (6 * drafter_parameters(config) + 4 * head) / settings.ranks
+        disk_bytes = 8 * weights + cached + _TOKEN_BYTES * sum(lengths)
+        on_llama_cpp = settings.serve_with == "llama.cpp" or (settings.serve_with, compute.device.type) == (
+            "auto",
+            "cpu",
+        )
+        if "evaluate" in settings.stages and on_llama_cpp and not settings.target_gguf:
+            disk_bytes += (4 if settings.dtype == "fp32" else 2) * target.num_parameters()
+        return Needs(
+            memory, 2 * weights, disk_bytes, flops + drafting, decoded * compute.dtype.itemsize * active / settings.tp
+        )
 
-    add_needs(report, needs, compute)
+    add_needs(report, needs, compute, source.download_bytes(target.num_parameters()))
     if settings.engine == "sglang" or settings.states_from == "sglang":
         report.notes.append("SGLang's own memory is not counted.")
     if settings.server and "regenerate" in settings.stages:
@@ -73,6 +97,9 @@ def _training_bytes(settings: DraftSettings, config: Any, target_parameters: int
     activations = queries * per_query * (1 if settings.recompute else config.num_hidden_layers)
     context = 3 * state_bytes(config, queries // row_queries * settings.max_length)
     logits = itemsize * CROSS_ENTROPY_LOGITS[device][0] + 12 * CROSS_ENTROPY_LOGITS[device][1]
+    if settings.distil or settings.method == "dflash2":  # autograd keeps a chunk's logits, and each token's candidates
+        logits = 28 * LOGITS_AT_ONCE[device]
+        activations *= 1.25 if settings.method == "dflash2" else 1
     return trained + frozen + activations + context + logits
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,16 @@ from transformers import Qwen3Config
 from transformers.activations import ACT2FN
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from jobs.draft.dflash import EMBEDDING_SCALE, Drafter
+from jobs.draft import dflash2
+from jobs.draft.dflash import ARCHITECTURES, EMBEDDING_SCALE, Drafter, method_of
 from jobs.draft.settings import DRAFTER, DraftSettings
+from shared.config.settings import flag
 from shared.errors import InputError
 from shared.files import read_text, remove, write_json
 from shared.model.devices import Compute
 from shared.model.loading import ModelSource, find_folder
 from shared.run.run import Run
 
-_ARCHITECTURE = "DFlashDraftModel"
 _KNOWN_KEYS = {"mask_token_id", "target_layer_ids", "block_size"}
 _SCALES = (EMBEDDING_SCALE, "output_multiplier", "final_logit_softcapping")
 _SMALLEST_SCALE = 1e-4
@@ -31,9 +33,10 @@ _LARGEST = dict.fromkeys(("num_hidden_layers", "block_size", "head_dim", "num_at
 _LARGEST |= {"intermediate_size": 2**24}
 
 
-def find_drafter(name: str) -> Path:
-    """The folder of --drafter. One on the hub is downloaded with its weights."""
-    return find_folder(name, "--drafter", ["config.json", "*.safetensors"])
+def find_drafter(name: str, flag: str = "--drafter") -> Path:
+    """The folder of a drafter, or of the run that made one. One on the hub is downloaded with its weights."""
+    folder = find_folder(name, flag, ["config.json", "*.safetensors"])
+    return folder / DRAFTER if (folder / DRAFTER / "config.json").exists() else folder
 
 
 def drafter_folder(run: Run) -> Path:
@@ -86,7 +89,7 @@ def new_config(settings: DraftSettings, source: ModelSource, embedding_scale: fl
     mask_id = _mask_token(source) if settings.mask_token_id is None else settings.mask_token_id
     taps = settings.taps or default_taps(target.num_hidden_layers, settings.draft_layers)
     config = Qwen3Config(
-        architectures=[_ARCHITECTURE],
+        architectures=[ARCHITECTURES["dflash"]],
         vocab_size=target.vocab_size,
         hidden_size=hidden,
         intermediate_size=settings.draft_mlp or min(target_mlp, 4 * hidden),
@@ -103,6 +106,37 @@ def new_config(settings: DraftSettings, source: ModelSource, embedding_scale: fl
     if embedding_scale != 1:
         config.dflash_config[EMBEDDING_SCALE] = embedding_scale
     _check_fit(config, target, "--taps", "--mask-token-id")
+    return with_method(config, settings.method)
+
+
+def shape_of(config: Any) -> dict[str, Any]:
+    """The settings that a drafter's config fixes."""
+    shape = {"draft_layers": config.num_hidden_layers, "draft_mlp": config.intermediate_size}
+    shape |= {"draft_kv_heads": config.num_key_value_heads, "taps": config.dflash_config["target_layer_ids"]}
+    return shape | {"mask_token_id": config.dflash_config["mask_token_id"]}
+
+
+def initial_config(path: Path, settings: DraftSettings, defaults: Collection[str], target: Any, scale: float) -> Any:
+    """The config of a drafter that starts from --init-drafter. `defaults` are the settings that were left out."""
+    config = read_config(path, target, scale)
+    fixed = shape_of(config) | ({"method": "dflash2"} if method_of(config) == "dflash2" else {})
+    for name, value in fixed.items():
+        if name not in defaults and getattr(settings, name) not in (None, value):
+            raise InputError(
+                f"{flag(name)} is {getattr(settings, name)}, and --init-drafter has {value}. Leave it out."
+            )
+    if "block_size" not in defaults:
+        config.block_size = settings.block_size
+    for key in ("auto_map", *_KNOWN_KEYS - {"block_size"}):  # its own code, and stale copies
+        vars(config).pop(key, None)
+    config.num_target_layers = target.num_hidden_layers
+    return with_method(config, settings.method)
+
+
+def with_method(config: Any, method: str) -> Any:
+    if method == "dflash2" and method_of(config) != method:
+        config.architectures = [ARCHITECTURES[method]]
+        config.dflash_config |= dflash2.usual_sizes(config.hidden_size)
     return config
 
 
@@ -125,8 +159,9 @@ def save_drafter(folder: Path, config: Any, tensors: dict[str, Tensor], dtype: t
     stored = {name: tensor.to(dtype).contiguous() for name, tensor in tensors.items()}
     save_file(stored, partial / "model.safetensors", {"format": "pt"})
     name = str(dtype).removeprefix("torch.")
+    scaling = config.rope_parameters if config.rope_parameters["rope_type"] != "default" else None
     # Readers on transformers 4 look for these three, and would fall back to defaults without a word.
-    older = {"rope_theta": config.rope_parameters["rope_theta"], "rope_scaling": None, "torch_dtype": name}
+    older = {"rope_theta": config.rope_parameters["rope_theta"], "rope_scaling": scaling, "torch_dtype": name}
     write_json(partial / "config.json", config.to_diff_dict() | older | {"dtype": name})
     partial.replace(folder)
 
@@ -150,20 +185,27 @@ def _fault_of(config: Any) -> str | None:
 
 
 def _parse_config(path: Path, target_depth: int) -> Any:
-    """Read a config.json of plain DFlash, whose own keys may lie in `dflash_config` or at the top."""
+    """Read a config.json of DFlash or DFlash 2, whose own keys may lie in `dflash_config` or at the top."""
     fields = dict(json.loads(read_text(path)))
     dflash = dict(fields.get("dflash_config") or {})
-    architectures = fields.get("architectures")
-    if architectures != [_ARCHITECTURE]:
-        raise InputError(f"{path} is of {architectures}. Name a folder of the architecture {_ARCHITECTURE}.")
-    extras = [key for key, value in dflash.items() if key not in (*_KNOWN_KEYS, *_SCALES) and value is not None]
+    architectures: Any = fields.get("architectures")
+    if architectures not in [[each] for each in ARCHITECTURES.values()]:
+        raise InputError(f"{path} is of {architectures}. Name a drafter of {' or '.join(ARCHITECTURES.values())}.")
+    added = dflash2.KEYS if architectures == [ARCHITECTURES["dflash2"]] else ()
+    extras = [key for key, value in dflash.items() if key not in (*_KNOWN_KEYS, *_SCALES, *added) and value is not None]
     if extras:
-        raise InputError(f"{path} uses {', '.join(extras)}, which draft does not implement. It reads plain DFlash.")
+        raise InputError(f"{path} uses {', '.join(extras)}, which draft does not implement for {architectures[0]}.")
+    for key, limit in (
+        zip(added, (64, fields["hidden_size"], 4096, fields["vocab_size"]), strict=False) if added else ()
+    ):
+        size = dflash.get(key, fields.get(key))
+        if type(size) is not int or not 1 <= size <= limit or (key == "conv_group_size" and limit % size):
+            raise InputError(f"{path} has {key} {size!r:.40}. Give a whole number that fits its other sizes.")
     scales = {key: value for key, value in (fields | dflash).items() if key in _SCALES and value is not None}
     for key, value in scales.items():
         if type(value) not in (int, float) or not _SMALLEST_SCALE <= value <= 1 / _SMALLEST_SCALE:
             raise InputError(f"{path} has {key} {value!r:.40}. Give a positive number of a usual size, or null.")
-    dflash = {key: dflash.get(key, fields.get(key)) for key in _KNOWN_KEYS} | scales
+    dflash = {key: dflash.get(key, fields.get(key)) for key in (*sorted(_KNOWN_KEYS), *added)} | scales
     for key, limit in _LARGEST.items():
         size = (fields | dflash).get(key)
         if size and isinstance(size, int | float) and not (1 <= size <= limit and size == int(size)):
@@ -176,7 +218,7 @@ def _parse_config(path: Path, target_depth: int) -> Any:
 
 def read_config(folder: Path, target: Any, embedding_scale: float = 1) -> Any:
     """Read a drafter's config, and refuse one that cannot run or does not fit the `target` config and its scale."""
-    path = folder / "config.json"
+    path = folder if folder.is_file() else folder / "config.json"
     try:
         config = _parse_config(path, target.num_hidden_layers)
         fault = _fault_of(config)
@@ -204,18 +246,21 @@ def read_config(folder: Path, target: Any, embedding_scale: float = 1) -> Any:
     return config
 
 
-def load_drafter(folder: Path, target: Any, compute: Compute, embedding_scale: float = 1) -> Drafter:
-    """Load a drafter. Every name and shape must match, because engines skip a misnamed tensor and accept little."""
-    config = read_config(folder, target, embedding_scale)
+def read_weights(folder: Path) -> dict[str, Tensor]:
     try:
-        tensors = {name: x for path in sorted(folder.glob("*.safetensors")) for name, x in load_file(path).items()}
+        return {name: x for path in sorted(folder.glob("*.safetensors")) for name, x in load_file(path).items()}
     except (SafetensorError, FileNotFoundError) as error:  # a copy of a hub folder may hold dead links
         raise InputError(f"The weights in {folder} are damaged: {error}. Copy them again.") from error
+
+
+def load_drafter(folder: Path, target: Any, compute: Compute, embedding_scale: float = 1) -> Drafter:
+    """Load a drafter. Every name and shape must match, because engines skip a misnamed tensor and accept little."""
+    config, tensors = read_config(folder, target, embedding_scale), read_weights(folder)
     with torch.device("meta"):  # wrong sizes must not take memory
         shapes = {name: tensor.shape for name, tensor in Drafter(config).state_dict().items()}
     for name in sorted(shapes.keys() | tensors.keys()):
         if name not in shapes:
-            raise InputError(f"{folder} has the tensor {name}, which plain DFlash lacks.")
+            raise InputError(f"{folder} has the tensor {name}, which {config.architectures[0]} lacks.")
         if name not in tensors or tensors[name].shape != shapes[name]:
             raise InputError(f"{folder} lacks {name} in the shape {list(shapes[name])}, as safetensors. Copy it again.")
     drafter = Drafter(config)

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from jobs.draft.answers import Turn
 from jobs.draft.settings import DraftSettings
-from jobs.draft.target import load_target
+from jobs.draft.target import load_target, room_for_target
 from shared.data.encoder import decode
 from shared.errors import InputError
 from shared.files import read_checked_json, write_checked_json
 from shared.job import Job
 from shared.logs import logger, track
-from shared.model.devices import Compute, available_memory
+from shared.model.devices import Compute
 from shared.model.generation import Decoder
 from shared.model.loading import ModelSource, empty_model
 from shared.run.report import Check, human_bytes
@@ -66,17 +66,14 @@ def _room_for_target(job: Job[DraftSettings]) -> Compute:
     """The job's own device if the target fits, or else the CPU in bf16: the server may be filling the GPUs."""
     parameters = empty_model(job.source.config, job.settings.trust_remote_code).num_parameters()
     for compute in (job.compute, Compute(torch.device("cpu"), torch.bfloat16)):
-        free_bytes = available_memory()
-        if compute.device.type == "cuda":
-            gpus = range(torch.cuda.device_count()) if job.settings.tp > 1 else [None]
-            free_bytes = sum(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
+        free_bytes = room_for_target(compute, job.settings)
         if parameters * compute.dtype.itemsize <= _MEMORY_SHARE * free_bytes:
             return compute
     raise InputError(f"its weights take {human_bytes(2 * parameters)}, and {human_bytes(free_bytes)} are free.")
 
 
 def _mean_gap(target: Decoder, turns: list[Turn], source: ModelSource, settings: DraftSettings) -> float:
-    gaps = [_gaps(target, turn) for turn in track(turns, "Comparing the server with the target")]
+    gaps = [shortfalls(target, turn) for turn in track(turns, "Comparing the server with the target")]
     if torch.cat(gaps).mean() > settings.max_server_gap:
         # Text that is tokenised afresh may split otherwise than the target wrote it, so compare that as text.
         room = min(PROBE_TOKENS, settings.max_new_tokens)
@@ -87,7 +84,7 @@ def _mean_gap(target: Decoder, turns: list[Turn], source: ModelSource, settings:
     return torch.cat(gaps).mean().item()
 
 
-def _gaps(target: Decoder, turn: Turn) -> Tensor:
+def shortfalls(target: Decoder, turn: Turn) -> Tensor:
     """For each token of the answer, how far its log-probability lies below the best; 0 at a tie."""
     ids = torch.tensor(turn.prompt + turn.answer, device=target.device)
     logits = target.run(ids[None, :-1], keep=len(turn.answer))[0][0].float()

@@ -4,16 +4,20 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from shared.config.settings import AS_LIST, AS_SORTED_LIST, AnyCase, SplitSettings
-from shared.engines.settings import EngineSettings
+from shared.engines.settings import EngineSettings, check_arguments
 from shared.training.settings import TrainingSettings
 
 PROMPTS, ANSWERS, DRAFTER = "prompts.jsonl", "regenerated.jsonl", "drafter"
+DRAFTER_GGUF, TARGET_GGUF = "drafter.gguf", "target.gguf"
 UNREACHABLE_STATES = (
     "The SGLang that draft starts listens on loopback, so other nodes cannot ask it for hidden states. "
     "Add --cache-states, or start SGLang yourself and name it with --server."
 )
 Stage = Literal["prepare", "regenerate", "train", "evaluate"]
-_EVALUATION = ("stages", "min_acceptance", "eval_tokens", "eval_temperature", "timed_prompts")
+_EVALUATION = (
+    *("stages", "min_acceptance", "eval_tokens", "eval_temperature", "timed_prompts", "load_target"),
+    *("serve_with", "serve_on", "serve_args", "target_gguf", "served_prompts", "min_speedup", "beat_lookup"),
+)
 _SERVING = (
     *("server", "served_model", "max_server_gap", "api_key_file", "engine_args"),
     *("start_minutes", "request_minutes", "concurrency", "retries"),
@@ -30,9 +34,21 @@ def _has_trained(folder: Path) -> bool:
 
 
 class DraftSettings(TrainingSettings, EngineSettings, SplitSettings):
-    """Train a DFlash drafter on a model's own answers, and measure it by real speculative decoding."""
+    """Train a DFlash drafter on a model's own answers, and have an engine decode with it."""
 
-    USUAL = ("model", "data", "rows", "stages", "engine", "server", "drafter", "out", "dry_run")
+    USUAL = (
+        "model",
+        "data",
+        "rows",
+        "stages",
+        "engine",
+        "server",
+        "init_drafter",
+        "serve_with",
+        "drafter",
+        "out",
+        "dry_run",
+    )
     EXAMPLE = "--model Qwen/Qwen3-8B --data data/prompts.jsonl --engine sglang"
     SUBJECT = "Making a drafter for {model} on {data}"
     REOPENS = True
@@ -76,6 +92,10 @@ class DraftSettings(TrainingSettings, EngineSettings, SplitSettings):
     max_failed: float = Field(0.02, ge=0, lt=1)
     """Stop when more than this share of the rows has failed."""
 
+    method: Annotated[Literal["dflash", "dflash2"], AnyCase] = "dflash"
+    """dflash2 adds convolutions along the block, and a selector that ties each token to the one before."""
+    init_drafter: str | None = Field(None, min_length=1)
+    """A drafter to go on from, such as that of --model's base: a folder, a hub name, or a config.json for its shape."""
     draft_layers: int = Field(2, ge=1, le=64)
     """The drafter's depth."""
     draft_mlp: int | None = Field(None, ge=8)
@@ -96,6 +116,10 @@ class DraftSettings(TrainingSettings, EngineSettings, SplitSettings):
     """How a block's positions count: by a fixed decay, or by D-PACE, which follows the drafter's confidence."""
     gamma: float = Field(2.5, gt=0)
     """Each position counts exp(-1 / gamma) times as much as the one before."""
+    distil: float = Field(0.0, ge=0, le=1)
+    """The share of the loss that is on the target's whole distribution, and not on its chosen token."""
+    distil_temperature: float = Field(0.5, gt=0, le=5)
+    """Of that distribution."""
     half_blocks: float = Field(0.0, ge=0, lt=1)
     """This share of the steps trains blocks of half the size, at half the cost. For short trainings."""
     softmax_tokens: int | None = Field(None, ge=0)
@@ -120,14 +144,38 @@ class DraftSettings(TrainingSettings, EngineSettings, SplitSettings):
     eval_temperature: float = Field(0.8, gt=0, le=5)
     """Of the sampled evaluation."""
     timed_prompts: int = Field(2, ge=1)
-    """Held-out prompts that are also sampled, and decoded plainly for the timing and the fp32 check."""
+    """Prompts for sampling, for the timing in transformers, for the fp32 check, and for choosing the draft tokens."""
     min_acceptance: float = Field(1.1, ge=1)
     """Fail below this many tokens a round. A drafter that is never right has 1."""
+    load_target: bool | None = None
+    """Evaluate in transformers too, and not in the engine alone. Default: if the target fits."""
+
+    serve_with: Annotated[Literal["auto", "sglang", "vllm", "llama.cpp", "none"], AnyCase] = "auto"
+    """The engine that checks and times the drafter; auto is an installed SGLang or vLLM on a GPU, else llama.cpp."""
+    serve_on: Annotated[Literal["auto", "cpu", "gpu"], AnyCase] = "auto"
+    """The kind of device that will serve, and so the only one on which speed is judged; auto is the job's."""
+    serve_args: str = ""
+    """More arguments for the SGLang or vLLM of --serve-with, as in a shell."""
+    target_gguf: str | None = Field(None, min_length=1)
+    """Your own GGUF file of --model, to check the drafter with in llama.cpp. Default: one that the job writes."""
+    served_prompts: int = Field(6, ge=1)
+    """Held-out prompts that the engine decodes."""
+    min_speedup: float | None = Field(None, gt=0)
+    """Fail below this speed in the engine, as a multiple of plain decoding's."""
+    beat_lookup: bool = False
+    """Fail if the engine's prompt lookup is faster than the drafter."""
+
+    @property
+    def needs_engine(self) -> bool:
+        """Whether a run without an engine's check would not be the one that was asked for."""
+        asked = self.target_gguf or self.min_speedup or self.beat_lookup or self.load_target is False
+        return bool(asked or self.serve_with not in ("auto", "none"))
 
     @property
     def loads_target(self) -> bool:
         """Whether training or evaluation runs the target in this process."""
-        return "evaluate" in self.stages or ("train" in self.stages and self.states_from == "transformers")
+        evaluates = "evaluate" in self.stages and self.load_target is not False
+        return evaluates or ("train" in self.stages and self.states_from == "transformers")
 
     @property
     def regenerates_here(self) -> bool:
@@ -138,6 +186,10 @@ class DraftSettings(TrainingSettings, EngineSettings, SplitSettings):
     def needs_cached_states(self) -> bool:
         """Whether some ranks cannot reach the SGLang that computes the states."""
         return self.nodes > 1 and "train" in self.stages and self.states_from == "sglang" and not self.server
+
+    def softmax_size(self, device: str) -> int:
+        """--softmax-tokens. On a CPU, the whole head would cost more than the drafter."""
+        return (1024 if device == "cpu" else 0) if self.softmax_tokens is None else self.softmax_tokens
 
     def free_to_change(self, folder: Path) -> tuple[str, ...]:
         """Until training has begun, only what the answers depend on is fixed."""
@@ -158,9 +210,24 @@ class DraftSettings(TrainingSettings, EngineSettings, SplitSettings):
             raise ValueError("--server names a running engine, and --engine sglang starts one. Leave out one of them.")
         if self.needs_cached_states and self.cache_states is False:
             raise ValueError(UNREACHABLE_STATES)
+        if self.drafter and self.init_drafter:
+            raise ValueError("--drafter is only evaluated, and --init-drafter is trained on. Give one of them.")
+        if self.distil and self.states_from == "sglang":
+            raise ValueError("--distil needs the target's last states, which SGLang does not send. Add --distil 0.")
+        if self.serve_with == "none" and self.needs_engine:
+            raise ValueError("--serve-with none leaves no engine for what else is asked of one. Leave it out.")
+        if self.target_gguf and self.serve_with not in ("auto", "llama.cpp"):
+            raise ValueError(f"--target-gguf is for llama.cpp, and --serve-with is {self.serve_with}. Leave one out.")
+        if self.load_target is False and self.loads_target:
+            raise ValueError("--no-load-target needs another source of hidden states. Add --states-from sglang.")
+        if "--port" in "".join(check_arguments(self.serve_args, "--serve-args")):
+            raise ValueError("--serve-args goes to several servers at once. Leave out its --port.")
         return self
 
-    def engine_to_start(self) -> str | None:
+    def engines_to_start(self) -> list[str]:
         answers = self.engine == "sglang" and "regenerate" in self.stages
         states = self.states_from == "sglang" and "train" in self.stages
-        return "sglang" if (answers or states) and not (self.server or self.dry_run) else None
+        states |= self.load_target is False and "evaluate" in self.stages
+        engines = {"sglang"} if (answers or states) and not self.server else set()
+        engines |= {self.serve_with} & {"sglang", "vllm"} if "evaluate" in self.stages else set()
+        return [] if self.dry_run else sorted(engines)

@@ -76,9 +76,21 @@ class DFlashProposer:
         logits = self._head(hidden[0, :limit]).to(device)
         if self._head.bias is not None:  # training and the engines use the head's weight alone
             logits = logits - self._head.bias.to(device)
+        if self._drafter.candidate_selector:
+            return self._select(hidden[0], logits, torch.tensor(ids[-1:], device=device))
         logits = self._drafter.scaled(logits)
         draft_probs = probabilities(logits, self._temperature) if self._temperature else None
         return choose(logits, self._temperature, self._generator), draft_probs
+
+    def _select(self, hidden: Tensor, products: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Choose from left to right, each token given the one before."""
+        chosen, draft_probs = [anchor], torch.zeros_like(products, dtype=torch.float32)
+        for at in range(len(products)):
+            scores, candidates = self._drafter.scores(hidden[at, None], products[at, None], chosen[-1])
+            assert candidates is not None
+            chosen.append(candidates[0, choose(scores, self._temperature, self._generator)])
+            draft_probs[at, candidates[0]] = probabilities(scores[0], self._temperature or 1)
+        return torch.cat(chosen)[1:], draft_probs if self._temperature else None
 
 
 def verify(

@@ -4,6 +4,7 @@ The "taps" are the target's layers whose outputs those are: `target_layer_ids` i
 """
 
 import hashlib
+import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,15 +16,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jobs.draft.plugin.strop_states import REQUEST_PREFIX, SWITCH
 from jobs.draft.settings import UNREACHABLE_STATES, DraftSettings
 from shared.data.examples import ExampleFile
 from shared.engines.client import Client, RequestError, connect, retrying
 from shared.engines.server import Server, start_engine
 from shared.errors import InputError, OutsideError
+from shared.files import temporary_folder
 from shared.job import Job
 from shared.logs import track
-from shared.model.devices import Compute, free_memory
-from shared.model.generation import Decoder
+from shared.model.devices import Compute, available_memory, free_memory
+from shared.model.generation import FINAL_STATE, Decoder
 from shared.model.loading import ModelSource, empty_model, load_model
 from shared.model.weights import open_weights, sglang_untying
 from shared.run.checkpoints import load_checkpoint, save_checkpoint
@@ -32,6 +35,7 @@ from shared.run.run import Run
 from shared.training.distributed import barrier, on_main_rank
 
 STATES = "states"  # the cache, in the checkpoint folder
+_SHARED_MEMORY = "/dev/shm"
 States = Callable[[list[int]], Tensor]  # token ids -> [tokens, taps * hidden]
 
 
@@ -57,7 +61,22 @@ def embedding_scale(source: ModelSource, settings: DraftSettings) -> float:
     return float(getattr(module, "scalar_embed_scale", getattr(module, "embed_scale", 1)))
 
 
-def start_sglang(stack: ExitStack, job: Job[DraftSettings], run: Run, arguments: Sequence[str] = ()) -> Server:
+def room_for_target(compute: Compute, settings: DraftSettings) -> float:
+    """The free bytes of the devices that the target would be loaded on."""
+    if compute.device.type != "cuda":
+        return available_memory()
+    return sum(
+        torch.cuda.mem_get_info(gpu)[0] for gpu in (range(torch.cuda.device_count()) if settings.tp > 1 else [None])
+    )
+
+
+def stored_bytes(source: ModelSource) -> int:
+    return sum(file.stat().st_size for file in source.weight_files())
+
+
+def start_sglang(
+    stack: ExitStack, job: Job[DraftSettings], run: Run, arguments: Sequence[str] = (), environment: Any = None
+) -> Server:
     """Serve the target until `stack` closes."""
     settings = job.settings
     job.source.weight_files()  # fetches them
@@ -66,7 +85,7 @@ def start_sglang(stack: ExitStack, job: Job[DraftSettings], run: Run, arguments:
     arguments = ["--tp-size", str(settings.tp), "--random-seed", str(settings.seed), *arguments]
     arguments += sglang_untying(job.source, settings.trust_remote_code)
     log = run.log_file("sglang.log")
-    return stack.enter_context(start_engine("sglang", job.source, device, settings, log, arguments))
+    return stack.enter_context(start_engine("sglang", job.source, device, settings, log, arguments, environment))
 
 
 def _tap_arguments(taps: list[int]) -> list[str]:
@@ -75,23 +94,49 @@ def _tap_arguments(taps: list[int]) -> list[str]:
     return [*tapping, "--chunked-prefill-size", "-1", "--return-aux-hidden-state-layer-ids", *map(str, taps)]
 
 
-def sglang_states(client: Client, taps: list[int], hidden: int, retries: int, ids: list[int]) -> Tensor:
-    """Ask SGLang for the states of `ids`: [tokens, taps * hidden]."""
+def _serve_states(stack: ExitStack, job: Job[DraftSettings], run: Run, taps: list[int]) -> list[str]:
+    """The URL of an SGLang that computes states. One that is started here also has a key file and a folder for them."""
+    if job.settings.server:
+        return [job.settings.server]
+    folder = stack.enter_context(temporary_folder(_SHARED_MEMORY if Path(_SHARED_MEMORY).is_dir() else None))
+    environment = {SWITCH: str(folder), "PYTHONPATH": str(Path(__file__).with_name("plugin"))}
+    server = start_sglang(stack, job, run, _tap_arguments(taps), environment)
+    return [server.url, str(server.key_file), str(folder)]
+
+
+def _states_at(address: list[str], settings: DraftSettings, config: Any) -> States:
+    client, folder = connect(settings, *address[:2]), Path(address[2]) if address[2:] else None
+    taps = config.dflash_config["target_layer_ids"]
+    return partial(sglang_states, client, folder, taps, config.hidden_size, settings.retries)
+
+
+def states_on_sglang(stack: ExitStack, job: Job[DraftSettings], run: Run, config: Any) -> States:
+    return _states_at(_serve_states(stack, job, run, config.dflash_config["target_layer_ids"]), job.settings, config)
+
+
+def sglang_states(
+    client: Client, folder: Path | None, taps: list[int], hidden: int, retries: int, ids: list[int]
+) -> Tensor:
+    """Ask SGLang for the states of `ids`: [tokens, taps * hidden]. With Strop's plugin they come through `folder`."""
     request = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}, "return_hidden_states": True}
 
-    def fetch() -> Any:
-        reply = client.post("/generate", request)
+    def fetch() -> Tensor:
+        name = REQUEST_PREFIX + secrets.token_hex(16)
+        reply = client.post("/generate", request | ({"rid": name} if folder else {}))
         match reply:
             case {"meta_info": {"finish_reason": {"type": "abort"}}}:
                 raise RequestError(f"{client.url} aborted a request for hidden states")
-        return reply
+        if folder and (file := folder / name).exists():
+            states = torch.from_numpy(np.fromfile(file, np.uint8)).view(torch.bfloat16)
+            file.unlink()
+            return states if len(states) % len(ids) else states.view(len(ids), -1)
+        try:
+            # The first entry is the prompt's rows; later ones would be those of new tokens.
+            return torch.from_numpy(np.array(reply["meta_info"]["hidden_states"][0], np.float32))
+        except (KeyError, IndexError, TypeError, ValueError):
+            return torch.empty(0)
 
-    reply = retrying(fetch, retries)
-    try:
-        # The first entry is the prompt's rows; later ones would be those of new tokens.
-        states = torch.from_numpy(np.array(reply["meta_info"]["hidden_states"][0], np.float32))
-    except (KeyError, IndexError, TypeError, ValueError):
-        states = torch.empty(0)
+    states = retrying(fetch, retries)
     if states.shape != (len(ids), len(taps) * hidden):
         raise InputError(
             f"{client.url} returned hidden states of the shape {list(states.shape)} for {len(ids)} tokens and "
@@ -100,21 +145,20 @@ def sglang_states(client: Client, taps: list[int], hidden: int, retries: int, id
     return states
 
 
-def state_bytes(config: Any, tokens: int) -> int:
-    return int(2 * tokens * len(config.dflash_config["target_layer_ids"]) * config.hidden_size)
+def training_taps(config: Any, settings: DraftSettings) -> list[int]:
+    return [*config.dflash_config["target_layer_ids"], *[FINAL_STATE] * bool(settings.distil)]
 
 
 class StateCache:
     """States on disk, a file for each sequence, named by its tokens. They are in bf16, as the target is served."""
 
     def __init__(self, run: Run, config: Any) -> None:
-        self._run, self._config = run, config
-        self.taps: list[int] = config.dflash_config["target_layer_ids"]
+        self._run, self._width, self.taps = run, config.hidden_size, training_taps(config, run.spec.settings)
         self._folder = run.checkpoint / STATES / "-".join(map(str, self.taps))
 
     def is_wanted(self, settings: DraftSettings, rows: int, tokens: int) -> bool:
         """Follow --cache-states, or by default cache states that are read again and take under half of the disk."""
-        needed = state_bytes(self._config, tokens)
+        needed = 2 * tokens * len(self.taps) * self._width
         used = sum(file.stat().st_size for file in self._folder.glob("*/*"))
         room = shutil.disk_usage(self._run.folder).free + used
         if settings.cache_states and needed > room:
@@ -153,17 +197,11 @@ def training_states(
     settings, cache = job.settings, StateCache(run, config)
 
     def serve(stack: ExitStack) -> list[str]:
-        """The arguments of `connect` for the SGLang that computes the states, if one does."""
-        if settings.states_from != "sglang":
-            return []
-        if settings.server:
-            return [settings.server]
-        server = start_sglang(stack, job, run, _tap_arguments(cache.taps))
-        return [server.url, str(server.key_file)]
+        return _serve_states(stack, job, run, cache.taps) if settings.states_from == "sglang" else []
 
     def uncached(address: list[str], spread: bool) -> States:
         if address:
-            return partial(sglang_states, connect(settings, *address), cache.taps, config.hidden_size, settings.retries)
+            return _states_at(address, settings, config)
         return load_target(job.source, settings, cache.taps, job.compute, spread).states
 
     def fill_cache() -> None:

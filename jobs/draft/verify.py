@@ -1,10 +1,8 @@
 """The report and its checks. The exported folder is loaded afresh, and decodes held-out prompts speculatively."""
 
 import itertools
-import json
 import math
 import os
-import shlex
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -16,22 +14,19 @@ import torch
 from jobs.draft.answers import Answers
 from jobs.draft.blocks import collate_blocks, draft_blocks, draw_anchors
 from jobs.draft.data import Prompts
-from jobs.draft.dflash import EMBEDDING_SCALE
 from jobs.draft.folder import drafter_folder, load_drafter
+from jobs.draft.loss import rounds_needed
 from jobs.draft.settings import DraftSettings
 from jobs.draft.speculative import Decoded, DFlashProposer, generate, prompt_lookup, propose_by_lookup, propose_nothing
-from jobs.draft.target import embedding_scale, load_target
-from jobs.draft.training import rounds_needed
+from jobs.draft.target import embedding_scale, load_target, room_for_target
 from shared.data.encoder import decode
 from shared.data.examples import Example, ExampleFile
 from shared.data.split import VALIDATION
 from shared.job import Job
 from shared.logs import track
-from shared.model.devices import Compute, available_memory
-from shared.model.families import DRAFTER_ENGINES, family_of
+from shared.model.devices import Compute, free_memory
 from shared.model.generation import Decoder, laid_out_for_decoding, stock_generate
 from shared.model.loading import ModelSource, empty_model
-from shared.model.weights import sglang_untying
 from shared.run.plots import Plot
 from shared.run.report import Check, Report, Table
 from shared.run.run import Run
@@ -44,24 +39,24 @@ _TIE = 1e-3  # logits this close may change order even in fp32
 _BF16_TIE = 2**-5  # as a share of the largest logit: four to eight of bf16's steps
 
 
+def room_after(prompt: list[int], source: ModelSource, settings: DraftSettings) -> int:
+    """The most tokens that an answer to `prompt` may have."""
+    return int(min(settings.eval_tokens, getattr(source.config, "max_position_embeddings", math.inf) - len(prompt)))
+
+
 class Evaluator:
     """A saved drafter and its target, loaded and ready to decode."""
 
     def __init__(self, folder: Path, source: ModelSource, settings: DraftSettings, compute: Compute) -> None:
         self.drafter = load_drafter(folder, source.config, compute, embedding_scale(source, settings))
         self.target = load_target(source, settings, self.drafter.taps, compute)
-        self.source, self._seed, self._eval_tokens = source, settings.seed, settings.eval_tokens
-
-    def room(self, prompt: list[int]) -> int:
-        """The most tokens that an answer to `prompt` may have."""
-        context = getattr(self.source.config, "max_position_embeddings", math.inf)
-        return int(min(self._eval_tokens, context - len(prompt)))
+        self.source, self._settings = source, settings
 
     def generate(self, method: str, prompt: list[int], temperature: float = 0, limit: int | None = None) -> Decoded:
-        generator = torch.Generator(self.target.device).manual_seed(self._seed)
+        generator = torch.Generator(self.target.device).manual_seed(self._settings.seed)
         dflash = DFlashProposer(self.drafter, self.target, temperature, generator)
         propose: Any = {"drafter": dflash, "lookup": propose_by_lookup, "plain": propose_nothing}[method]
-        room = min(self.room(prompt), limit or self._eval_tokens)
+        room = min(room_after(prompt, self.source, self._settings), limit or self._settings.eval_tokens)
         block_size, stop_ids = self.drafter.block_size, self.source.stop_ids
         return generate(self.target, propose, prompt, block_size, room, stop_ids, temperature, generator)
 
@@ -87,7 +82,9 @@ class Evaluator:
             row = draw_anchors(example, self.drafter.block_size)
             if row.anchors:
                 blocks = collate_blocks([row], self.target.states, self.target.device)
-                rounds += rounds_needed(blocks, draft_blocks(self.drafter, blocks, blocks.states, embedding), head)
+                rounds += rounds_needed(
+                    self.drafter, blocks, draft_blocks(self.drafter, blocks, blocks.states, embedding), head
+                )
                 tokens += len(row.anchors)
         return tokens / rounds if rounds else math.nan
 
@@ -102,8 +99,11 @@ def new_report(prompts: Prompts, answers: Answers | None) -> Report:
 
 def add_figures(report: Report) -> None:
     lookup = "prompt lookup"
-    report.add_figure("acceptance length", "acceptance_length", "tokens a round", {lookup: "lookup_acceptance_length"})
-    report.add_figure("speed against plain decoding", "speedup", "x", {lookup: "lookup_speedup"})
+    beside = {lookup: "lookup_acceptance_length", "--init-drafter": "acceptance_length_initial"}
+    report.add_figure("acceptance length", "acceptance_length", "tokens a round", beside)
+    report.add_figure("acceptance length in the engine", "engine_acceptance_length", "tokens a round")
+    report.add_figure("speed in the engine", "engine_speedup", "x", {lookup: "engine_lookup_speedup"})
+    report.add_figure("speed in transformers", "speedup", "x", {lookup: "lookup_speedup"})
     report.add_figure("acceptance length when sampling", "acceptance_length_sampled", "tokens a round")
     report.add_figure(
         "regenerated data", "rows_regenerated", "rows", {"cut off": "rows_cut_off", "failed": "rows_failed"}
@@ -131,11 +131,16 @@ def verify_training(report: Report, job: Job[DraftSettings], run: Run, progress:
     else:
         scale = embedding_scale(job.source, job.settings)
         load_drafter(drafter_folder(run), job.source.config, job.compute, scale)  # refuses a folder that does not load
-        report.checks.append(Check("export", "skipped", "the target is not loaded here; the evaluate stage does so"))
+        report.checks.append(Check("export", "skipped", "the target is not loaded here"))
 
 
-def evaluate(report: Report, folder: Path, prompts: list[list[int]], job: Job[DraftSettings]) -> None:
-    """Decode `prompts` with the drafter in `folder`. Add its figures, and the checks `acceptance` and `agreement`."""
+def evaluate(
+    report: Report, folder: Path, start: Path | None, prompts: list[list[int]], job: Job[DraftSettings]
+) -> None:
+    """Decode `prompts` with the drafter in `folder`. Add its figures, and the checks `acceptance` and `agreement`.
+
+    `start` is the drafter that it was trained from.
+    """
     settings, tokenizer = job.settings, job.source.tokenizer
     evaluator = Evaluator(folder, job.source, settings, job.compute)
     block_size = evaluator.drafter.block_size
@@ -166,8 +171,11 @@ def evaluate(report: Report, folder: Path, prompts: list[list[int]], job: Job[Dr
     report.checks.append(Check.at_least("acceptance", acceptance, settings.min_acceptance, detail))
     detail = "training's measure against real decoding, as a share"
     report.checks.append(Check.at_most("agreement", abs(forced / acceptance - 1), _AGREEMENT, detail))
-    if report.metrics["speedup"] < 1:
-        report.notes.append(f"Here decoding is slower with the drafter than without: {report.metrics['speedup']:.2f}x.")
+    if start:
+        del evaluator
+        free_memory()
+        initial = Evaluator(start, job.source, settings, job.compute)
+        report.metrics["acceptance_length_initial"] = initial.forced_acceptance(Example.of(*pair) for pair in answered)
     series: Any = {name: list(enumerate(_by_position(each, block_size), 1)) for name, each in rounds.items()}
     report.plots.append(Plot("Acceptance by position", "position in the block", "share of rounds", series))
     rows = [[decode(tokenizer, ids), _show_rounds(tokenizer, out)] for ids, out in zip(timed, greedy, strict=False)]
@@ -203,12 +211,7 @@ def check_lossless(folder: Path, prompts: list[list[int]], job: Job[DraftSetting
     """Compare greedy answers with those of transformers' own `generate`, in fp32 if the target fits."""
     settings, source, compute = job.settings, job.source, job.compute
     fp32_bytes = 4 * empty_model(source.config, settings.trust_remote_code).num_parameters()
-    if compute.device.type == "cuda":
-        gpus = range(torch.cuda.device_count()) if settings.tp > 1 else [None]
-        free_bytes: float = sum(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
-    else:
-        free_bytes = available_memory()
-    if fp32_bytes <= 0.9 * free_bytes:
+    if fp32_bytes <= 0.9 * room_for_target(compute, settings):
         compute = compute.exact()
     precision = "fp32" if compute.dtype == torch.float32 else "bf16"
     evaluator = Evaluator(folder, source, settings, compute)
@@ -216,7 +219,7 @@ def check_lossless(folder: Path, prompts: list[list[int]], job: Job[DraftSetting
     model = evaluator.target.stock()
     differing = 0
     for prompt, answer in zip(prompts, answers, strict=True):
-        [plain] = stock_generate(model, [prompt], source.stop_ids, evaluator.room(prompt))
+        [plain] = stock_generate(model, [prompt], source.stop_ids, room_after(prompt, source, settings))
         if plain[: len(answer)] != answer[: len(plain)]:
             differing += not _is_greedy_but_for_ties(evaluator.target, prompt, answer, compute.dtype)
         else:
@@ -230,51 +233,3 @@ def _is_greedy_but_for_ties(target: Decoder, prompt: list[int], answer: list[int
     chosen = logits.gather(1, torch.tensor(answer, device=target.device)[:, None])[:, 0]
     tie = _TIE if dtype == torch.float32 else _BF16_TIE * logits.abs().amax(1)
     return bool((logits.amax(1) - chosen <= tie).all())
-
-
-def _refusing_engines(target_config: Any, config: Any) -> dict[str, str]:
-    """The engines that cannot serve the drafter of this `config`, each with a sentence that says so."""
-    kind, refusing = target_config.model_type, family_of(target_config).no_drafter_in
-    reasons = {engine: f"{engine} cannot serve a drafter for a {kind} target." for engine in refusing}
-    if config.dflash_config.get(EMBEDDING_SCALE, 1) != 1:
-        reasons["vLLM"] = f"vLLM cannot serve this drafter, because it leaves out the embedding scale of {kind}."
-    return reasons
-
-
-def engine_warnings(target_config: Any, config: Any) -> list[str]:
-    refusing, kind = _refusing_engines(target_config, config), target_config.model_type
-    unknown = f"is not known to serve a drafter for a {kind} target. Try it before you rely on it."
-    return [
-        refusing.get(engine, f"{engine} {unknown}")
-        for engine in DRAFTER_ENGINES
-        if engine in refusing or engine not in family_of(target_config).drafter_in
-    ]
-
-
-def add_serving(report: Report, source: ModelSource, drafter: Path, config: Any, settings: DraftSettings) -> None:
-    """Add the command that serves the drafter in each engine. SGLang counts the whole block, others one fewer."""
-    model = source.name if source.revision and "@" not in settings.model else str(source.folder)
-    folder, size = str(drafter.absolute()), config.block_size
-    sglang = ["python", "-m", "sglang.launch_server", "--model-path", model, "--speculative-algorithm", "DFLASH"]
-    sglang += ["--speculative-draft-model-path", folder, "--speculative-num-draft-tokens", str(size)]
-    sglang += sglang_untying(source, settings.trust_remote_code)
-    speculation = json.dumps({"method": "dflash", "model": folder, "num_speculative_tokens": size - 1})
-    vllm = ["vllm", "serve", model, "--host", "127.0.0.1", "--speculative-config", speculation]
-    if settings.trust_remote_code:
-        sglang.append("--trust-remote-code")
-        vllm.append("--trust-remote-code")
-    if settings.tp > 1:
-        sglang += ["--tp-size", str(settings.tp)]
-        vllm += ["--tensor-parallel-size", str(settings.tp)]
-    convert = ["python", "convert_hf_to_gguf.py", folder, "--target-model-dir", str(source.folder)]
-    commands = {
-        "SGLang": shlex.join(sglang),
-        "vLLM": shlex.join(vllm),
-        "llama.cpp": f"{shlex.join(convert)} --outfile drafter.gguf && llama-server -m TARGET.gguf -md drafter.gguf "
-        f"--spec-type draft-dflash --spec-draft-n-max {size - 1}",
-    }
-    refusing = _refusing_engines(source.config, config)
-    report.commands |= {f"Serve it in {engine}": line for engine, line in commands.items() if engine not in refusing}
-    if config.num_attention_heads % settings.tp:
-        report.notes.append(f"SGLang needs a --tp-size that divides the drafter's {config.num_attention_heads} heads.")
-    report.notes += engine_warnings(source.config, config)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from jobs.eval.estimate import with_needs
 from jobs.eval.models import Model
 from jobs.eval.settings import HARNESS_RESULTS, EvalSettings
 from shared.data.rows import Row
@@ -29,6 +30,7 @@ except ImportError as error:
         "checkout with `make lm-eval`."
     ) from error
 
+_USUAL_PROMPT = 1024  # tokens, with a few examples
 _ACCURACIES = ("exact_match", "acc_norm", "acc", "prompt_level_strict_acc")
 
 
@@ -143,7 +145,9 @@ def run_tasks(
             hint = did_you_mean(task, manager.all_tasks)
             raise InputError(f"--tasks: {task} is neither a task of the harness nor a .yaml file.{hint}")
     if settings.dry_run:
-        return job.finish(report)
+        local = [model for model in models.values() if isinstance(model, LocalModel)]
+        asked = settings.eval_rows * len(settings.tasks or ())
+        return job.finish(with_needs(report, settings, local, asked, _USUAL_PROMPT, job.compute))
     run = job.open_run([HARNESS_RESULTS])
     results = {
         name: _evaluate(job, x, systems[name], manager, str(run.checkpoint / name)) for name, x in models.items()

@@ -49,6 +49,6 @@ def _open_local(job: JobBase[EvalSettings], setting: str, name: str) -> LocalMod
     settings = job.settings
     switches = trained_prompting(settings, name).switches | settings.template_kwargs
     options = TemplateOptions(switches, TemplateOptions.date_of_run(job.spec))
-    model = open_any_model(name, job.compute, options, settings.trust_remote_code, job.stack)
+    model = open_any_model(name, job.compute, options, settings.trust_remote_code, job.stack, settings.dry_run)
     model.name = "a tiny random model" if settings.smoke and setting == "model" else getattr(settings, setting)
     return model

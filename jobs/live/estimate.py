@@ -1,28 +1,36 @@
 """The memory that the trainer needs beside the engine, and what `--dry-run` checks."""
 
 import math
-from typing import Any
 
+import numpy as np
 import torch
 
 from jobs.live.apollo import Apollo
+from jobs.live.data import Data
 from jobs.live.model import SharedModel
 from jobs.live.settings import LiveSettings
 from jobs.live.snapshots import digest
 from shared.data.examples import Example
 from shared.errors import InputError
 from shared.logs import logger
-from shared.model.devices import LIBRARY_BYTES, Compute, Needs, add_needs, available_memory
+from shared.model.devices import Compute, available_memory
 from shared.model.loading import ModelSource, empty_model
+from shared.model.needs import LIBRARY_BYTES, Needs, add_needs
 from shared.run.report import Check, Report, human_bytes
 
 _HOST_BYTES = 20e9  # the engine's processes, and one file of a snapshot or of the saved model
+_TOKEN_BYTES = 5
 _USUAL_SHARE, _ENGINE_OVERHEAD = 0.4, 1.15  # of a GPU, and of the weights: with its graphs and a small cache
 
 
-def estimate(settings: LiveSettings, config: Any, longest: int, compute: Compute) -> Report:
-    """Log and return the memory for examples of up to `longest` tokens. It needs no weights."""
+def estimate(settings: LiveSettings, source: ModelSource, data: Data, compute: Compute) -> Report:
+    """Log and return the needs. It reads no weights, and counts no watched file."""
+    config, longest = source.config, data.longest
     model = empty_model(config, settings.trust_remote_code)
+    lengths = data.train.examples.lengths() if data.train else np.array([longest])
+    guard = sum(len(example.ids) for example in data.guard)
+    # In forward passes: an update's gradient, and its batch and the guard set in the trainer and in the server.
+    tokens = settings.total_steps(len(lengths)) * (5 * settings.batch_size * float(lengths.mean()) + 2 * guard)
     weights = (4 if settings.dtype == "fp32" else 2) * model.num_parameters()
     state = Apollo(dict(model.named_parameters()), settings.optimizer, settings.rank, settings.lr, settings.seed).nbytes
 
@@ -33,14 +41,16 @@ def estimate(settings: LiveSettings, config: Any, longest: int, compute: Compute
         gradients = weights * (2 if where.device.type == "cpu" else 1)  # glibc holds on to about as much again
         activations = longest * layer * config.num_hidden_layers
         memory = LIBRARY_BYTES[where.device.type] + gradients + state + head + upcast + activations
-        return Needs(memory, _HOST_BYTES, 3 * (weights + state))
+        disk = 3 * (weights + state) + _TOKEN_BYTES * int(lengths.sum())
+        streamed = 40 * weights * settings.total_steps(len(lengths))  # by the optimiser, and in the checks' decoding
+        return Needs(memory, _HOST_BYTES, disk, 2 * model.num_parameters() * tokens, streamed)
 
     logger.info(
         f"The trainer works beside the engine and its {human_bytes(weights)} of weights, with {human_bytes(state)} of "
         "optimiser state."
     )
     report = Report({"optimizer_bytes": state, "weight_bytes": weights})
-    add_needs(report, needs, compute)
+    add_needs(report, needs, compute, source.download_bytes(model.num_parameters()))
     logger.info(report.notes.pop())  # now, because starting an engine takes minutes
     return report
 
@@ -60,11 +70,13 @@ def engine_share(report: Report, compute: Compute) -> float | None:
     return float(max(least, min(_USUAL_SHARE * total, total - report.metrics["memory_bytes"])) / total)
 
 
-def why_no_engine(source: ModelSource, weight_bytes: int, compute: Compute) -> str | None:
+def why_no_engine(source: ModelSource, weight_bytes: int, compute: Compute, for_gpu: bool) -> str | None:
     """Why a dry run cannot start an engine on this machine, or None if it can."""
     if source.is_config_alone():
         return "--model has no weights to serve"
     on_gpu = compute.device.type == "cuda"
+    if for_gpu and not on_gpu:
+        return "the engine is to run on a GPU"
     room = torch.cuda.get_device_properties(compute.device).total_memory if on_gpu else available_memory()
     return f"the weights do not fit in this device's {human_bytes(room)}" if weight_bytes > room else None
 

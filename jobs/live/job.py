@@ -65,12 +65,12 @@ def _run_job(job: Job[LiveSettings], served: Served | None) -> int:
     data = Data(job, served.engine.context if served else None)
     if source.check_weights(settings.dry_run and not served):
         open_weights(source, settings.trust_remote_code)  # the config then says whether the head is tied
-    report = estimate(settings, source.config, data.longest, compute)
+    report = estimate(settings, source, data, compute)
 
     # A dry run may have to do without an engine, and so may a smoke run.
     if not served:
         gpu_share = engine_share(report, compute)
-        reason = settings.dry_run and why_no_engine(source, report.metrics["weight_bytes"], compute)
+        reason = settings.dry_run and why_no_engine(source, report.metrics["weight_bytes"], compute, settings.for_gpu)
         if reason:
             report.checks += [Check(name, "skipped", reason) for name in ("scoring", "decoding")]
             return job.finish(report)

@@ -96,5 +96,6 @@ class LiveSettings(EngineSettings):
             return self.engine
         return "vllm" if find_python("vllm", on_gpu) and not find_python("sglang", on_gpu) else "sglang"
 
-    def engine_to_start(self) -> str | None:
-        return None if self.server or self.smoke else self.chosen_engine(has_gpu() and self.device != "cpu")
+    def engines_to_start(self) -> list[str]:
+        on_gpu = has_gpu() and self.device != "cpu"
+        return [] if self.server or self.smoke or (self.for_gpu and not on_gpu) else [self.chosen_engine(on_gpu)]

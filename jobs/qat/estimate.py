@@ -16,12 +16,15 @@ from jobs.qat.scores import HEAD_BYTES
 from jobs.qat.settings import QatSettings
 from jobs.qat.training.sensitivity import LARGEST_SAVED
 from jobs.qat.verify import size_metrics
-from shared.model.devices import LIBRARY_BYTES, Compute, Needs, add_needs
+from shared.model.devices import Compute
+from shared.model.loading import ModelSource
 from shared.model.losses import LOGITS_AT_ONCE
+from shared.model.needs import LIBRARY_BYTES, Needs, add_needs
 from shared.run.report import Report, human_bytes
 
 
-def estimate(settings: QatSettings, config: Any, plan: Plan, splits: Splits, compute: Compute) -> Report:
+def estimate(settings: QatSettings, source: ModelSource, plan: Plan, splits: Splits, compute: Compute) -> Report:
+    config = source.config
     sizes = size_metrics(plan.specs.values()) | {"file_bytes": file_bytes(plan.metadata, plan.specs)}
     weights, depth = sum(math.prod(spec.shape) for spec in plan.specs.values()), config.num_hidden_layers
     if plan.budget:
@@ -43,15 +46,31 @@ def estimate(settings: QatSettings, config: Any, plan: Plan, splits: Splits, com
         disk = _disk(settings, config, plan, file, block, where) + settings.llama_cpp * (2 * weights + 2 * file)
         # The trained tensors, a block's sampled gradients, and the head twice in fp32 while ggml quantises it.
         host = file + 4 * config.hidden_size * (settings.sensitivity_tokens + 2 * config.vocab_size)
-        return Needs(_memory(settings, config, plan, file, block, where), host, disk)
+        memory = _memory(settings, config, plan, file, block, where)
+        return Needs(
+            memory, host, disk, _flops(settings, plan, splits, weights), decoded * where.dtype.itemsize * weights
+        )
 
-    add_needs(report, needs, compute)
+    bare = sum(not example.has_answer for part in splits for example in part)
+    decoded = bare / settings.answer_batch * settings.max_new_tokens / settings.ranks
+    decoded += 2 * bool(settings.samples) * settings.sample_tokens
+    add_needs(report, needs, compute, source.download_bytes(weights))
     report.notes.append(compatibility(plan.specs, plan.metadata))
     return report
 
 
 def _matrix_shapes(plan: Plan, layer: int) -> list[tuple[int, ...]]:
     return [slot.shape for slot in plan.layout.slots.values() if slot.layer == layer and slot.role == "matrix"]
+
+
+def _flops(settings: QatSettings, plan: Plan, splits: Splits, weights: int) -> float:
+    """Of answering and the solver's sweeps, the sensitivities, the steps, the checks and the rounding."""
+    shapes = [shape for layer in plan.layers for shape in _matrix_shapes(plan, layer)]
+    tokens = 4 * settings.block_tokens + 3 * settings.sensitivity_tokens + 5 * settings.steps * settings.batch_tokens
+    checked = sum(len(each.ids) + settings.max_new_tokens for each in (*splits.held_out, *splits.validation))
+    blocks = 6 * settings.block_epochs * settings.block_tokens * sum(map(math.prod, shapes))
+    rounding = 20 * sum(math.prod(shape) * sum(shape[-2:]) for shape in shapes)
+    return (2 * weights * tokens + blocks + rounding) / settings.ranks + 2 * weights * 4 * checked
 
 
 def _memory(settings: QatSettings, config: Any, plan: Plan, file: float, block: int, compute: Compute) -> float:

@@ -47,7 +47,7 @@ def run(given: QatSettings) -> int:
     inputs = {"other_data": partial(data_digests, held_out=True)} if given.other_rows else {}
     with start_job("qat", given, inputs | {"student": path_digests}, num_hidden_layers=_SMOKE_DEPTH) as job:
         if not (given.is_ternary or given.smoke or on_main_rank(lambda: bool(job.spec.resumes))):
-            sizes = given.sized_for(job.compute.device.type == "cuda")
+            sizes = given.sized_for(job.compute.device.type == "cuda" or given.for_gpu)
             left_out = {name: size for name, size in sizes.items() if name in job.spec.defaults}
             job.spec.settings = job.settings.model_copy(update=left_out)
         settings, source = job.settings, job.source
@@ -63,7 +63,7 @@ def run(given: QatSettings) -> int:
         if source.check_weights(settings.dry_run):  # always true in a real run
             plan, teacher = _open_teacher(job, plan, splits)
         if settings.dry_run:
-            return job.finish(estimate(settings, source.config, plan, splits, job.compute))
+            return job.finish(estimate(settings, source, plan, splits, job.compute))
         run = job.open_run([OUTPUT, CARD] if plan.ternary else [OUTPUT, CARD, MODELFILE])
 
         # A ternary run needs llama.cpp only at its end. Any other starts from ggml's scales.

@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from jobs.qat.gguf.container import Gguf
-from jobs.qat.gguf.vocabulary import STOPS, TEMPLATE
 from jobs.qat.settings import OUTPUT
 from shared.data.template import Template, TemplateOptions
 from shared.data.template_probes import MARK, turn
+from shared.engines.gguf.vocabulary import STOPS, TEMPLATE
 
 _PARAMETERS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _SYSTEM = "stropsystem"

@@ -19,8 +19,8 @@ from jobs.qat.gguf import rotation
 from jobs.qat.gguf.container import Gguf, Spec
 from jobs.qat.gguf.conversion import write_converted
 from jobs.qat.gguf.types import PQ2_0, Q2_0, TQ2_0
-from jobs.qat.gguf.vocabulary import TEMPLATE
 from jobs.qat.settings import MODELFILE, OUTPUT, QatSettings
+from shared.engines.gguf.vocabulary import TEMPLATE
 from shared.engines.llama_cpp import VERSION, compiling_llama_cpp, find_llama_cpp
 from shared.engines.processes import supervised_process
 from shared.errors import OutsideError

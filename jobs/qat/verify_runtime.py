@@ -8,13 +8,13 @@ from torch import Tensor
 
 from jobs.qat import runtime
 from jobs.qat.gguf.container import Gguf
-from jobs.qat.gguf.vocabulary import TEMPLATE
 from jobs.qat.models import Student, Teacher
 from jobs.qat.network import Linear, Network
 from jobs.qat.runtime import Interpreter, LlamaCppError
 from jobs.qat.stock import Stock
 from jobs.qat.training.objective import token_kl
 from shared.data.examples import Example
+from shared.engines.gguf.vocabulary import TEMPLATE
 from shared.errors import InputError
 from shared.model.loading import ModelSource
 from shared.model.losses import logit_chunks

@@ -12,9 +12,9 @@ from jobs.qat.gguf.container import Gguf
 from jobs.qat.gguf.layout import Layout, Slot
 from jobs.qat.gguf.rotation import EMBEDDING, HEAD
 from jobs.qat.gguf.types import BF16, F16, F32, Q8_0
-from jobs.qat.gguf.vocabulary import TOKENS
 from jobs.qat.models import Student, Teacher, has_own_yarn
 from jobs.qat.settings import spaced_layers
+from shared.engines.gguf.vocabulary import TOKENS
 from shared.errors import InputError
 from shared.model.loading import ModelSource
 

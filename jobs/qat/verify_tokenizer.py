@@ -5,10 +5,10 @@ from typing import Any
 from jobs.qat import runtime
 from jobs.qat.gguf import container, rotation
 from jobs.qat.gguf.container import Value
-from jobs.qat.gguf.vocabulary import TEMPLATE, TOKENS, added_ids
 from jobs.qat.plan import Plan
 from shared.data.template import Template, TemplateOptions
 from shared.data.template_probes import PROBES, turn
+from shared.engines.gguf.vocabulary import TEMPLATE, TOKENS, added_ids
 from shared.errors import InputError
 from shared.files import temporary_folder
 from shared.model.loading import ModelSource

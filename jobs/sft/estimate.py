@@ -15,19 +15,21 @@ from shared.data.encoder import decode
 from shared.data.examples import Example
 from shared.errors import InputError
 from shared.logs import logger
-from shared.model.devices import LIBRARY_BYTES, Compute, Needs, add_needs
+from shared.model.devices import Compute
 from shared.model.families import logit_scale
 from shared.model.loading import ModelSource, empty_model
 from shared.model.losses import CROSS_ENTROPY_LOGITS
+from shared.model.needs import LIBRARY_BYTES, Needs, active_parameters, add_needs
 from shared.model.saving import SHARD_BYTES
 from shared.run.report import Report, Table
 
 _ROWS = 3
 _SPAN_CHARACTERS = 600
+_TOKEN_BYTES = 10  # on disk: an id and its mask, twice
 _QUANTISED_BYTES = {4: 0.516, 8: 1.001}  # of a weight, with its share of the scales
 
 
-def estimate(settings: SftSettings, data: Data, compute: Compute, adapter_weights: int) -> Report:
+def estimate(settings: SftSettings, source: ModelSource, data: Data, compute: Compute, adapter_weights: int) -> Report:
     rows = [_marked(example, data.encoder.tokenizer) for example in itertools.islice(data.train, _ROWS)]
     logger.info("\n\n".join(["The first rows. Trained tokens stand between ⟦ and ⟧.", *rows]))
     metrics = length_metrics(data, settings)
@@ -35,7 +37,9 @@ def estimate(settings: SftSettings, data: Data, compute: Compute, adapter_weight
     report = Report({"steps": steps, **metrics}, notes=[f"Would take {steps} steps."])
     for name in metrics:
         report.add_figure(name.replace("_", " "), name, "tokens" if name.startswith("length") else "")
-    add_needs(report, lambda where: _needs(settings, data, where, adapter_weights), compute)
+    model = empty_model(data.encoder.config, settings.trust_remote_code)
+    download = source.download_bytes(model.num_parameters())
+    add_needs(report, lambda where: _needs(settings, model, data, steps, where, adapter_weights), compute, download)
     report.tables.append(Table("The first rows, with trained tokens between ⟦ and ⟧", ["row"], [[row] for row in rows]))
     return report
 
@@ -62,10 +66,9 @@ def _marked(example: Example, tokenizer: Any) -> str:
     return "".join(spans)
 
 
-def _needs(settings: SftSettings, data: Data, compute: Compute, adapter_weights: int) -> Needs:
+def _needs(settings: SftSettings, model: Any, data: Data, steps: int, compute: Compute, adapter_weights: int) -> Needs:
     """A device peaks in training, and the host in the export. Two checkpoints stand on disk while one is replaced."""
     config, item, device = data.encoder.config, compute.dtype.itemsize, compute.device.type
-    model = empty_model(config, settings.trust_remote_code)
     weights, head = model.num_parameters(), model.get_output_embeddings().weight.numel()
     linears = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
     experts = [each for each in model.parameters() if each.ndim == 3 and hasattr(config, "num_experts_per_tok")]
@@ -92,6 +95,13 @@ def _needs(settings: SftSettings, data: Data, compute: Compute, adapter_weights:
     saved = weights * (4 if settings.save_dtype == "fp32" or config.dtype == torch.float32 else 2)
     # An adapter is merged shard by shard. An unquantised base is cast on its way to the device, block by block.
     host = min(saved, 2 * SHARD_BYTES) + 4 * adapter_weights if adapter_weights else saved
-    return Needs(
-        memory, (host + 8 * head) / settings.gpus, saved * settings.merge + 2 * 16 * (adapter_weights or weights)
-    )
+    training, *evaluated = (float(part.lengths().sum()) for part in data.parts)
+    disk = saved * settings.merge + 2 * 16 * (adapter_weights or weights) + _TOKEN_BYTES * (training + sum(evaluated))
+
+    # A forward pass takes two operations for each weight and token. A backward pass takes four, or two if frozen.
+    passes = (2 if adapter_weights else 3) + settings.recompute
+    trained = training / len(data.train) * (1 + settings.reads_pairs) * settings.batch_size * steps
+    forward = (passes * trained + settings.reads_pairs * training) / settings.ranks + 4 * sum(evaluated)
+    active = active_parameters(model)
+    decoding = 2 * bool(settings.samples) * settings.sample_tokens * item * active
+    return Needs(memory, (host + 8 * head) / settings.gpus, disk, 2 * active * forward, decoding)

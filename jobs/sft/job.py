@@ -58,7 +58,7 @@ def run(given: SftSettings) -> int:
             if settings.config_to:
                 save_config(source, data.encoder.tokenizer, Path(settings.config_to).expanduser())
             if settings.dry_run:
-                return job.finish(estimate(settings, data, compute, adapter_weights))
+                return job.finish(estimate(settings, source, data, compute, adapter_weights))
             found = find_special_tokens(source, data.encoder, settings, earlier)  # loads the weights
 
         # Start or resume. If --out holds this run finished, the job ends here with that run's exit code.

@@ -5,7 +5,7 @@ metadata:
   labels: {app.kubernetes.io/component: bench}
 data:
   settings.yaml: |
-    global_heads: [0.25]
+    # The keys of `strop bench --help`.
 ---
 apiVersion: batch/v1
 kind: Job
@@ -14,13 +14,12 @@ metadata:
   labels: {app.kubernetes.io/component: bench}
 spec:
   template:
+    metadata:
+      labels: {app.kubernetes.io/component: bench}
     spec:
       containers:
         - name: job
-          args: [bench, --config=/etc/strop/settings.yaml, "--out=runs/bench/$(JOB_NAME)-$(JOB_UID)"]
-          resources:
-            requests: {cpu: "4", memory: 32Gi}
-            limits: {cpu: "8", memory: 96Gi}
+          args: [bench, --config=/etc/strop/settings.yaml]
       volumes:
         - name: settings
           configMap: {name: strop-bench}

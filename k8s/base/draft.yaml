@@ -5,7 +5,7 @@ metadata:
   labels: {app.kubernetes.io/component: draft}
 data:
   settings.yaml: |
-    block_size: 8
+    # The keys of `strop draft --help`.
 ---
 apiVersion: batch/v1
 kind: Job
@@ -14,13 +14,12 @@ metadata:
   labels: {app.kubernetes.io/component: draft}
 spec:
   template:
+    metadata:
+      labels: {app.kubernetes.io/component: draft}
     spec:
       containers:
         - name: job
-          args: [draft, --config=/etc/strop/settings.yaml, "--out=runs/draft/$(JOB_NAME)-$(JOB_UID)"]
-          resources:
-            requests: {cpu: "4", memory: 32Gi}
-            limits: {cpu: "8", memory: 96Gi}
+          args: [draft, --config=/etc/strop/settings.yaml]
       volumes:
         - name: settings
           configMap: {name: strop-draft}

@@ -5,7 +5,7 @@ metadata:
   labels: {app.kubernetes.io/component: eval}
 data:
   settings.yaml: |
-    eval_rows: 1000
+    # The keys of `strop eval --help`.
 ---
 apiVersion: batch/v1
 kind: Job
@@ -14,13 +14,12 @@ metadata:
   labels: {app.kubernetes.io/component: eval}
 spec:
   template:
+    metadata:
+      labels: {app.kubernetes.io/component: eval}
     spec:
       containers:
         - name: job
-          args: [eval, --config=/etc/strop/settings.yaml, "--out=runs/eval/$(JOB_NAME)-$(JOB_UID)"]
-          resources:
-            requests: {cpu: "4", memory: 32Gi}
-            limits: {cpu: "8", memory: 96Gi}
+          args: [eval, --config=/etc/strop/settings.yaml]
       volumes:
         - name: settings
           configMap: {name: strop-eval}

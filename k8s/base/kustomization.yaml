@@ -11,6 +11,7 @@ resources:
   - live.yaml
   - bench.yaml
   - eval.yaml
+  - pipeline.yaml
 patches:
   - path: every-job.yaml
     target: {kind: Job}

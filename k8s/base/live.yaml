@@ -5,7 +5,7 @@ metadata:
   labels: {app.kubernetes.io/component: live}
 data:
   settings.yaml: |
-    engine: auto
+    # The keys of `strop live --help`.
 ---
 apiVersion: batch/v1
 kind: Job
@@ -14,13 +14,12 @@ metadata:
   labels: {app.kubernetes.io/component: live}
 spec:
   template:
+    metadata:
+      labels: {app.kubernetes.io/component: live}
     spec:
       containers:
         - name: job
-          args: [live, --config=/etc/strop/settings.yaml, "--out=runs/live/$(JOB_NAME)-$(JOB_UID)"]
-          resources:
-            requests: {cpu: "4", memory: 32Gi}
-            limits: {cpu: "8", memory: 96Gi}
+          args: [live, --config=/etc/strop/settings.yaml]
       volumes:
         - name: settings
           configMap: {name: strop-live}

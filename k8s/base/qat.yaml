@@ -5,7 +5,7 @@ metadata:
   labels: {app.kubernetes.io/component: qat}
 data:
   settings.yaml: |
-    layers: [7, 8]
+    # The keys of `strop qat --help`.
 ---
 apiVersion: batch/v1
 kind: Job
@@ -14,13 +14,12 @@ metadata:
   labels: {app.kubernetes.io/component: qat}
 spec:
   template:
+    metadata:
+      labels: {app.kubernetes.io/component: qat}
     spec:
       containers:
         - name: job
-          args: [qat, --config=/etc/strop/settings.yaml, "--out=runs/qat/$(JOB_NAME)-$(JOB_UID)"]
-          resources:
-            requests: {cpu: "4", memory: 32Gi}
-            limits: {cpu: "8", memory: 96Gi}
+          args: [qat, --config=/etc/strop/settings.yaml]
       volumes:
         - name: settings
           configMap: {name: strop-qat}

@@ -5,7 +5,7 @@ metadata:
   labels: {app.kubernetes.io/component: sft}
 data:
   settings.yaml: |
-    epochs: 2
+    # The keys of `strop sft --help`.
 ---
 apiVersion: batch/v1
 kind: Job
@@ -14,13 +14,12 @@ metadata:
   labels: {app.kubernetes.io/component: sft}
 spec:
   template:
+    metadata:
+      labels: {app.kubernetes.io/component: sft}
     spec:
       containers:
         - name: job
-          args: [sft, --config=/etc/strop/settings.yaml, "--out=runs/sft/$(JOB_NAME)-$(JOB_UID)"]
-          resources:
-            requests: {cpu: "4", memory: 32Gi}
-            limits: {cpu: "8", memory: 96Gi}
+          args: [sft, --config=/etc/strop/settings.yaml]
       volumes:
         - name: settings
           configMap: {name: strop-sft}

@@ -18,7 +18,7 @@ from shared.files import read_text
 from shared.logs import logger
 
 Settings = TypeVar("Settings", bound=JobSettings)
-_OTHER_VARIABLES = ("STROP_CONFIG", "STROP_TEST_DATA", "STROP_CACHE", "STROP_API_KEY")
+_OTHER_VARIABLES = ("STROP_CONFIG", "STROP_TEST_DATA", "STROP_CACHE", "STROP_API_KEY", "STROP_MEMORY_LIMIT")
 _MAX_BYTES = 2**20
 _COMMA_LISTS = ("layers", "chat_template_kwargs")  # which are kept as text
 _USUAL, _LAST = "most used", JobSettings.HEADING
@@ -84,7 +84,7 @@ def _join(name: str, annotation: Any, values: list[str]) -> Any:
         check_not_empty(flag(name), value)
     if _holds(annotation, tuple):
         return values
-    if name == "engine_args":
+    if name in ("engine_args", "serve_args"):
         return " ".join(values)
     if len(values) > 1 and (name in _COMMA_LISTS or _holds(annotation, list) or _holds(annotation, dict)):
         if any(value.lstrip().startswith("{") for value in values):
@@ -137,8 +137,8 @@ def parse_settings(job: str, kind: type[Settings], argv: Sequence[str]) -> Setti
 
 
 def check_not_empty(name: str, value: Any) -> None:
-    """Refuse an empty value, which is what an unset shell variable gives. Only --engine-args may be empty."""
-    if isinstance(value, str) and not value.strip() and not name.upper().replace("-", "_").endswith("ENGINE_ARGS"):
+    """Refuse an empty value, which is what an unset shell variable gives. Only an engine's arguments may be."""
+    if isinstance(value, str) and not value.strip() and not name.upper().replace("-", "_").endswith("_ARGS"):
         raise InputError(f"{name} is empty. Is it from a variable that is not set? Give it a value, or leave it out.")
 
 

@@ -153,6 +153,8 @@ class JobSettings(BaseSettings):
     """Seed of every random choice."""
     dry_run: bool = False
     """Check settings, model and data, say what would be done, and stop."""
+    for_gpu: bool = False
+    """With --dry-run on a CPU: check the host memory and the disk that a run on GPUs would need here."""
     smoke: bool = False
     """Run the whole job on a tiny random model, without the network."""
     report_to: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], AS_LIST, AnyCase] = []
@@ -174,6 +176,12 @@ class JobSettings(BaseSettings):
     def _has_one_prompt(self) -> Self:
         for role in {"prompt", "messages", "text"} & self.columns.keys() if self.prompt_format else ():
             raise ValueError(f"--prompt-format and --columns {role}= each say what is asked. Leave one out.")
+        return self
+
+    @model_validator(mode="after")
+    def _plans_when_dry(self) -> Self:
+        if self.for_gpu and not self.dry_run:
+            raise ValueError("--for-gpu is for a dry run. Add --dry-run, or choose a GPU with --device.")
         return self
 
     @property
@@ -212,7 +220,7 @@ class JobSettings(BaseSettings):
 
     def recorded(self) -> dict[str, Any]:
         """What settings.yaml holds: all but the settings that say what to do with the run folder and the log."""
-        left_out = {"out", "overwrite", "keep_passed", "dry_run", "report_to", "verbose", "quiet"}
+        left_out = {"out", "overwrite", "keep_passed", "dry_run", "for_gpu", "report_to", "verbose", "quiet"}
         return self.model_dump(mode="json", exclude=left_out)
 
 

@@ -26,6 +26,21 @@ def check_url(address: str, flag: str) -> None:
         raise ValueError(f"The path of {flag} was not recorded, as it may hold a key. Give {flag} again.")
 
 
+def check_arguments(text: str, flag: str) -> list[str]:
+    try:
+        words = shlex.split(text)
+    except ValueError:
+        raise ValueError(f"{flag} has a quote that is not closed.") from None
+    for number, word in enumerate(words, 1):
+        if holds_secret(word):
+            raise ValueError(
+                f"Word {number} of {flag} looks like a key, a password or a URL with one, and these arguments are "
+                "recorded. Give the engine its secret in an environment variable, or start it yourself and name it "
+                "with --server."
+            )
+    return words
+
+
 class ServerSettings(JobSettings):
     HEADING = "server"
 
@@ -55,21 +70,10 @@ class EngineSettings(ServerSettings):
 
     @model_validator(mode="after")
     def _plain_arguments(self) -> Self:
-        try:
-            words = shlex.split(self.engine_args)
-        except ValueError:
-            raise ValueError("--engine-args has a quote that is not closed.") from None
-        for number, word in enumerate(words, 1):
-            if holds_secret(word):
-                raise ValueError(
-                    f"Word {number} of --engine-args looks like a key, a password or a URL with one, and these "
-                    "arguments are recorded. Give the engine its secret in an environment variable, or start it "
-                    "yourself and name it with --server."
-                )
-        if words and self.server:
+        if check_arguments(self.engine_args, "--engine-args") and self.server:
             raise ValueError("--engine-args is for an engine that the job starts. Leave out that or --server.")
         return self
 
-    def engine_to_start(self) -> str | None:
-        """The engine that Make installs before the job runs."""
+    def engines_to_start(self) -> list[str]:
+        """Those that Make installs before the job runs."""
         raise NotImplementedError

@@ -12,6 +12,7 @@ from shared.data.reasoning import opens_reasoning
 from shared.data.rows import Message, Row, UnusableRowError
 from shared.data.template import LostContentError, Template
 from shared.evaluation.questions import Question, Reply
+from shared.model.loading import ModelSource
 
 
 class Encoded(NamedTuple):
@@ -52,6 +53,7 @@ class LocalModel:
     load: Callable[[], AbstractContextManager[Runtime]]
     weight_bytes: int = 0  # of a folder, known once it is loaded
     config: Any = None  # transformers', where it has one
+    source: ModelSource | None = None  # of a folder
     lost: str = ""  # what the template has left out of some row
     _runtime: Runtime | None = None
 

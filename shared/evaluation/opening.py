@@ -20,7 +20,15 @@ from shared.files import file_digests
 from shared.logs import logger
 from shared.model.adapters import ADAPTER_CONFIG, base_of, needs_whole_model, with_adapter, with_own_tokenizer
 from shared.model.devices import Compute, free_memory
-from shared.model.loading import SMALL_FILES, find_folder, load_model, model_digests, open_model, require_loadable
+from shared.model.loading import (
+    SMALL_FILES,
+    find_folder,
+    for_planning,
+    load_model,
+    model_digests,
+    open_model,
+    require_loadable,
+)
 from shared.run.lineage import model_of_run
 
 # llama.cpp rounds activations, which moves a coarse file this far at most. A misread layout is much further.
@@ -41,7 +49,12 @@ def any_model_digests(name: str) -> dict[str, str]:
 
 
 def open_any_model(
-    name: str, compute: Compute, options: TemplateOptions, trust_remote_code: bool, stack: ExitStack
+    name: str,
+    compute: Compute,
+    options: TemplateOptions,
+    trust_remote_code: bool,
+    stack: ExitStack,
+    is_dry: bool = False,
 ) -> LocalModel:
     """No weights are read until the model is `loaded`. It can be used for as long as `stack` lasts."""
     found = model_of_run(name)
@@ -53,7 +66,7 @@ def open_any_model(
     elif path.suffix == ".gguf" and not path.exists():
         raise InputError(f"There is no {found}. Name a GGUF file on this machine.")
     else:
-        model = _open_folder(found, compute, options, trust_remote_code)
+        model = _open_folder(found, compute, options, trust_remote_code, is_dry)
     model.name = name
     return model
 
@@ -75,11 +88,14 @@ def _released(runtime: TorchRuntime) -> Iterator[Runtime]:
         free_memory()
 
 
-def _open_folder(name: str, compute: Compute, options: TemplateOptions, trust_remote_code: bool) -> LocalModel:
+def _open_folder(
+    name: str, compute: Compute, options: TemplateOptions, trust_remote_code: bool, is_dry: bool
+) -> LocalModel:
     folder = find_folder(name, "--model", SMALL_FILES)
     is_adapter = (folder / ADAPTER_CONFIG).is_file()
     source = open_model(base_of(folder) if is_adapter else name, trust_remote_code)
     source = with_own_tokenizer(source, folder, trust_remote_code) if is_adapter else source
+    source = for_planning(source) if is_dry else source
     tokenizer, stop_ids = source.tokenizer, source.stop_ids
     if tokenizer is None:
         raise InputError(f"{name} has no tokenizer, so it takes no text. Add one to its folder.")
@@ -95,7 +111,7 @@ def _open_folder(name: str, compute: Compute, options: TemplateOptions, trust_re
         return _released(runtime)
 
     encoder = TransformersTokenizer(Encoder(tokenizer, source.config.vocab_size, options=options))
-    model = LocalModel(name, encoder, stop_ids, context_of(source.config), load, config=source.config)
+    model = LocalModel(name, encoder, stop_ids, context_of(source.config), load, config=source.config, source=source)
     return model
 
 

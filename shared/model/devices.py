@@ -1,10 +1,10 @@
-"""Devices: choosing one and its precision, and measuring, freeing and estimating its memory."""
+"""Devices: choosing one and its precision, and measuring and freeing its memory."""
 
 import ctypes
 import gc
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -17,11 +17,7 @@ from torch import Tensor
 from shared.errors import InputError
 from shared.logs import logger
 from shared.model.tuning import enable_tuning, is_tuned
-from shared.run.report import Report, human_bytes
 
-# What Python, torch and transformers hold before any model does; on a GPU, the context and its workspaces.
-LIBRARY_BYTES = {"cpu": 0.42e9, "cuda": 1e9}
-_GPU_HOST_BYTES = 8e9  # the GPU libraries, the compiler and pinned buffers
 _LEAST_OVERLAPPED, _LARGEST_PINNED = 2**20, 2**29  # bytes; torch never gives pinned memory back
 _FAST_BINS, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = 1, -1, -3, -4
 
@@ -155,27 +151,3 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
         # Any mallopt ends glibc's own tuning of this threshold, so it is left where that tuning would end.
         _call("mallopt", _MMAP_THRESHOLD, 2**25)
         return_freed_memory()
-
-
-@dataclass(frozen=True)
-class Needs:
-    """A run's peak bytes."""
-
-    memory: float  # on each device
-    host: float  # of host memory for each GPU, mapped files and libraries aside
-    disk: float  # in the run folder
-
-
-def add_needs(report: Report, needs_on: Callable[[Compute], Needs], compute: Compute) -> None:
-    """Add a dry run's peaks to the report: those on this device, and on a CPU also those on a GPU."""
-    on_cpu = compute.device.type == "cpu"
-    here, on_gpu = needs_on(compute), needs_on(Compute(torch.device("cuda"), torch.bfloat16) if on_cpu else compute)
-    figures = {"memory_bytes": here.memory, "disk_bytes": here.disk, "host_bytes": _GPU_HOST_BYTES + on_gpu.host}
-    if on_cpu:
-        figures |= {"gpu_memory_bytes": on_gpu.memory, "gpu_disk_bytes": on_gpu.disk}
-    report.metrics |= {name: int(size) for name, size in figures.items()}
-    size = {name.removesuffix("_bytes"): human_bytes(report.metrics[name]) for name in figures}
-    note = f"That needs about {size['memory']} of memory on each device, and {size['disk']} of disk in the run folder. "
-    if on_cpu:
-        note += f"In bf16 on GPUs it would need {size['gpu_memory']} on each, and {size['gpu_disk']} of disk. "
-    report.notes.append(f"{note}The host needs {size['host']} for each GPU.")

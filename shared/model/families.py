@@ -23,11 +23,12 @@ class Family:
 
 
 _ATTENTION_ONLY: dict[str, Any] = {"plain_head": True, "packs": True}
-_SGLANG_ONLY = Family(drafter_in=("SGLang",))
+_DRAFTS: dict[str, Any] = {"drafter_in": DRAFTER_ENGINES}
+_NOT_IN_LLAMA_CPP: dict[str, Any] = {"drafter_in": ("SGLang", "vLLM"), "no_drafter_in": ("llama.cpp",)}
 FAMILIES = {  # by model_type
-    "llama": Family(**_ATTENTION_ONLY, gguf=True, live=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
-    "mistral": Family(**_ATTENTION_ONLY, gguf=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
-    "phi3": Family(**_ATTENTION_ONLY, gguf=True, split_cache=True, drafter_in=("SGLang",)),
+    "llama": Family(**_ATTENTION_ONLY, gguf=True, live=True, split_cache=True, **_DRAFTS),
+    "mistral": Family(**_ATTENTION_ONLY, gguf=True, split_cache=True, **_DRAFTS),
+    "phi3": Family(**_ATTENTION_ONLY, gguf=True, split_cache=True, **_NOT_IN_LLAMA_CPP),
     "qwen2": Family(
         **_ATTENTION_ONLY,
         gguf=True,
@@ -36,19 +37,22 @@ FAMILIES = {  # by model_type
         drafter_in=("vLLM",),
         no_drafter_in=("SGLang", "llama.cpp"),
     ),
-    "qwen3": Family(**_ATTENTION_ONLY, gguf=True, live=True, split_cache=True, drafter_in=DRAFTER_ENGINES),
-    "qwen3_5_text": Family(plain_head=True, gguf=True, live=True, drafter_in=("SGLang", "llama.cpp")),
+    "qwen3": Family(**_ATTENTION_ONLY, gguf=True, live=True, split_cache=True, **_DRAFTS),
+    "qwen3_5_text": Family(plain_head=True, gguf=True, live=True, **_DRAFTS),
     "smollm3": Family(**_ATTENTION_ONLY),
-    "gemma4_text": Family(drafter_in=("SGLang", "llama.cpp")),
-    **dict.fromkeys(("gemma3_text", "gpt_neox", "mixtral"), Family(**_ATTENTION_ONLY, gguf=True)),
-    **dict.fromkeys(("granite", "granitemoehybrid"), Family(divides_logits=True, packs=True, gguf=True)),
-    "granitemoe": Family(divides_logits=True, packs=True),
+    "gemma4_text": Family(**_DRAFTS),
+    "gemma3_text": Family(**_ATTENTION_ONLY, gguf=True, no_drafter_in=DRAFTER_ENGINES),
+    **dict.fromkeys(("gpt_neox", "mixtral"), Family(**_ATTENTION_ONLY, gguf=True)),
+    "granite": Family(divides_logits=True, packs=True, gguf=True, drafter_in=("vLLM", "llama.cpp")),
+    "granitemoehybrid": Family(divides_logits=True, packs=True, gguf=True, drafter_in=("llama.cpp",)),
+    "granitemoe": Family(divides_logits=True, packs=True, drafter_in=("vLLM", "llama.cpp")),
     "phi": Family(gguf=True),
-    "qwen3_moe": Family(**_ATTENTION_ONLY, gguf=True, drafter_in=("SGLang",)),
+    "qwen3_moe": Family(**_ATTENTION_ONLY, gguf=True, **_DRAFTS),
     **dict.fromkeys(("olmoe", "qwen2_moe"), Family(**_ATTENTION_ONLY)),
-    "qwen3_5_moe_text": Family(plain_head=True, drafter_in=("SGLang",)),
-    **dict.fromkeys(("gpt_oss", "kimi_k2"), Family(drafter_in=("SGLang", "vLLM"))),
-    **dict.fromkeys(("qwen3_next", "deepseek_v2", "deepseek_v3", "lfm2"), _SGLANG_ONLY),
+    "qwen3_5_moe_text": Family(plain_head=True, **_DRAFTS),
+    **dict.fromkeys(("gpt_oss", "qwen3_next"), Family(**_DRAFTS)),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), Family(**_NOT_IN_LLAMA_CPP)),  # and Kimi K2
+    "lfm2": Family(drafter_in=("SGLang", "llama.cpp"), no_drafter_in=("vLLM",)),
 }
 
 
@@ -96,7 +100,7 @@ def markdown_table() -> str:
                 "yes",
                 live,
                 bench,
-                ", ".join(family.drafter_in) or "not known",
+                ", ".join(family.drafter_in) or ("none" if family.no_drafter_in == DRAFTER_ENGINES else "not known"),
             ]
         )
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -20,6 +20,7 @@ from shared.errors import InputError
 from shared.model.captured_decoding import CapturedDecoder, can_capture, positions_of
 from shared.model.devices import upload
 
+FINAL_STATE = -1  # as a tap: what the head reads. It comes last
 _ATTENTION = "strop_grouped"
 _FEW_QUERIES = 64
 _TYPICAL_TOKENS, _MOST_TOKENS = 16, 256
@@ -79,8 +80,8 @@ class Decoder:
             raise InputError(f"--model is a {model.config.model_type}, in which draft finds no list of {depth} layers.")
         tapped = self._tapped  # a hook that held `self` would keep the weights in memory until a garbage collection
         self._hooks = [
-            stacks[0][tap].register_forward_hook(lambda _, __, x: tapped.append(x[0] if isinstance(x, tuple) else x))
-            for tap in taps
+            module.register_forward_hook(lambda _, __, x: tapped.append(x if isinstance(x, Tensor) else x[0]))
+            for module in (model.get_decoder() if tap == FINAL_STATE else stacks[0][tap] for tap in taps)
         ]
 
     def stock(self) -> Any:

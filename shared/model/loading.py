@@ -19,11 +19,12 @@ from shared.config.settings import JobSettings
 from shared.errors import InputError, OutsideError
 from shared.files import file_digests, temporary_folder
 from shared.logs import logger
-from shared.model.tiny import save_tiny_model, tiny_tokenizer
+from shared.model.tiny import save_tiny_model, stand_in_tokenizer
 from shared.model.tokenizer import TOKENIZER_FILES, load_tokenizer, require_sound_tokenizer
 from shared.run.revisions import split_revision
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
+_NATIVE_TYPES = {"kimi_k2": "deepseek_v3", "kimi_k25": "kimi_k25"}
 _DEQUANTISED = ("fp8", "mxfp4")  # the formats that transformers turns into 16 bits without another library
 
 
@@ -51,6 +52,15 @@ class ModelSource:
                     "complete the download, or save the model with save_pretrained()."
                 )
         return [self.folder / name for name in names]
+
+    def download_bytes(self, parameters: int) -> int:
+        """The size of the weights that are not on this machine yet."""
+        if not (self.revision or self.is_config_alone()):
+            return 0
+        stored = _read_json(self.folder / "model.safetensors.index.json").get("metadata", {}).get("total_size")
+        is_quantised = getattr(self.config, "quantization_config", None)
+        stored = stored or parameters * (1 if is_quantised else (self.config.dtype or torch.bfloat16).itemsize)
+        return max(0, int(stored) - sum(file.stat().st_size for file in self.folder.glob("model*.safetensors")))
 
     def is_config_alone(self) -> bool:
         return not self.revision and not any(path.suffix in (".safetensors", ".bin") for path in self.folder.iterdir())
@@ -90,6 +100,17 @@ def _quieten_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
+def _read_config(folder: Path, trust_remote_code: bool) -> Any:
+    """Kimi's own model code does not import in transformers 5, whose classes compute the same."""
+    native = _NATIVE_TYPES.get(_read_json(folder / "config.json").get("model_type", ""))
+    if not native:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    fields = _read_json(folder / "config.json") | {"model_type": native}
+    for part in (fields, fields.get("text_config") or {}):
+        part.pop("auto_map", None)
+    return transformers.CONFIG_MAPPING[native].from_dict(fields)
+
+
 def open_model(name: str, trust_remote_code: bool = False, check_tokenizer: bool = True) -> ModelSource:
     """Find a model, and load its config and tokenizer."""
     _quieten_transformers()
@@ -100,7 +121,7 @@ def open_model(name: str, trust_remote_code: bool = False, check_tokenizer: bool
         hint = " A GGUF file goes in --student." if name.endswith(".gguf") else ""
         raise InputError(f"--model {name} has no config.json. Name a hub model or a transformers folder.{hint}")
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = _read_config(folder, trust_remote_code)
         tokenizer = None
         if any((folder / file).exists() for file in TOKENIZER_FILES):
             tokenizer = load_tokenizer(folder, trust_remote_code)
@@ -126,18 +147,24 @@ def _refuse_adapter(name: str, folder: Path) -> None:
         )
 
 
+def for_planning(source: ModelSource) -> ModelSource:
+    """Let a dry run go by a config alone."""
+    if not source.is_config_alone():
+        return source
+    logger.warning(f"--model {source.name} has no weights. A real run needs them.")
+    if source.tokenizer is not None:
+        return source
+    logger.warning(f"--model {source.name} has no tokenizer, so a stand-in counts the tokens of text.")
+    stand_in = stand_in_tokenizer(source.config.vocab_size)
+    return replace(source, tokenizer=stand_in, stop_ids=[stand_in.eos_token_id])
+
+
 @contextmanager
 def model_for(settings: JobSettings, check_tokenizer: bool = True, **smoke_sizes: Any) -> Iterator[ModelSource]:
     """Open --model, or with --smoke a tiny random one of these sizes that lasts as long as the block."""
     if not settings.smoke:
         source = open_model(settings.model, settings.trust_remote_code, check_tokenizer)
-        if settings.dry_run and source.is_config_alone():
-            logger.warning(f"--model {source.name} has no weights. A real run needs them.")
-            if source.tokenizer is None and not settings.data:
-                logger.warning(f"--model {source.name} has no tokenizer, so a stand-in counts the built-in sample.")
-                stand_in = tiny_tokenizer()
-                source = replace(source, tokenizer=stand_in, stop_ids=[stand_in.eos_token_id])
-        yield source
+        yield for_planning(source) if settings.dry_run else source
         return
     with temporary_folder() as folder:
         yield replace(open_model(str(save_tiny_model(folder, **smoke_sizes))), name="smoke", revision="random")
@@ -242,7 +269,7 @@ def load_model(folder: Path, trust_remote_code: bool, whole: bool = False, **opt
 
 def load_config(folder: Path, trust_remote_code: bool) -> Any:
     """The whole config, as `load_model` applies it."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    config = _read_config(folder, trust_remote_code)
     if getattr(config, "quantization_config", None) and not is_quantised(config):
         config.quantization_config["dequantize"] = True
     return config

@@ -1,4 +1,4 @@
-"""Tiny random models made on the spot, for `--smoke` and for tests."""
+"""Tiny random models made on the spot, for `--smoke` and for tests, and a dry run's stand-in for a tokenizer."""
 
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,11 @@ from shared.data.sources import SAMPLES
 _CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
     "{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
+_WITH_TOOLS = "{{ tools | tojson if tools }}" + _CHATML.replace(
+    "message.content",
+    "message.reasoning_content | default('') + (message.content or '') "
+    "+ (message.tool_calls | tojson if message.tool_calls else '')",
 )
 _SIZES = {
     "vocab_size": 512,
@@ -29,12 +34,21 @@ _SIZES = {
 }
 
 
-def tiny_tokenizer(vocab_size: int = 512) -> Any:
+def _train_tokenizer(files: list[Path], vocab_size: int, template: str) -> Any:
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    tokenizer.train([str(SAMPLES / "prose.txt")], vocab_size, show_progress=False, special_tokens=special)
+    tokenizer.train(list(map(str, files)), vocab_size, show_progress=False, special_tokens=special)
     backend = tokenizers.Tokenizer.from_str(tokenizer.to_str())
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=special[2], chat_template=_CHATML)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=special[2], chat_template=template)
+
+
+def tiny_tokenizer(vocab_size: int = 512) -> Any:
+    return _train_tokenizer([SAMPLES / "prose.txt"], vocab_size, _CHATML)
+
+
+def stand_in_tokenizer(vocab_size: int) -> Any:
+    """For a model that has none. It counts about a third more tokens in English than a real one, and keeps tools."""
+    return _train_tokenizer(sorted(SAMPLES.glob("*.*")), vocab_size, _WITH_TOOLS)
 
 
 def save_tiny_model(folder: Path, model_type: str = "llama", seed: int = 0, **config: Any) -> Path:

@@ -5,7 +5,7 @@ import fcntl
 import os
 import time
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -170,24 +170,3 @@ def _new_folder(job: str) -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = (stamp if attempt == 1 else f"{stamp}-{attempt}" for attempt in range(1, 1000))
     return next(parent / name for name in names if not (parent / name).exists())
-
-
-def link_latest(job: str, finished: Path) -> None:
-    """Point runs/JOB/latest at the real run there that passed last, now that this one has finished."""
-    parent = Path("runs", job)
-    if finished.resolve().parent != parent.resolve():
-        return
-    link, partial = parent / "latest", parent / f".latest-{finished.resolve().name}"
-    reports = sorted(parent.glob("[0-9]*/report.json"), key=lambda path: (path.stat().st_mtime_ns, path), reverse=True)
-    newest = next(filter(_is_real_and_passed, reports), None)
-    with suppress(OSError):  # some volumes have no symbolic links
-        if newest and (link.is_symlink() or not link.exists()):
-            partial.symlink_to(newest.parent.name)
-            partial.replace(link)
-        elif link.is_symlink():
-            link.unlink()
-
-
-def _is_real_and_passed(path: Path) -> bool:
-    report = read_json_or_empty(path)
-    return report.get("status") == "passed" and not report["settings"]["smoke"]

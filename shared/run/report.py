@@ -95,6 +95,7 @@ class Report:
     tables: list[Table] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)  # to pages beside this one, by title
     subject: str = ""  # how the verdict begins, such as "Fine-tuning MODEL on DATA"
+    headline: str = ""  # a sentence that comes before all else
     overview: Table | None = None  # follows the verdict
     figures: list[Figure] = field(default_factory=list)  # the first is in the verdict
     commands: dict[str, str] = field(default_factory=dict)  # to run next, by their purpose
@@ -116,7 +117,7 @@ class Report:
         elif status == "dry-run":
             outcome = "can start, says this dry run"
         lead = "".join(f": the {figure.label} is {figure}" for figure in self.figures[:1] if status != "dry-run")
-        return f"{self.subject} {outcome}{lead}."
+        return f"{self.headline} {self.subject} {outcome}{lead}.".lstrip()
 
     @property
     def unchecked(self) -> str:
@@ -186,6 +187,8 @@ def write_report(folder: Path, report: Report, heading: dict[str, Any]) -> None:
 
 
 def print_summary(report: Report) -> None:
+    if report.headline:
+        logger.info(report.headline, extra={"style": "bold"})
     if report.unchecked:
         logger.warning(report.unchecked, extra={"style": "bold yellow"})
     if report.overview:

@@ -13,8 +13,9 @@ from shared.errors import EXIT_CHECK
 from shared.files import CARD, apply_umask, remove, sha256, write_text
 from shared.logs import logger
 from shared.run import trackers
-from shared.run.folder import claim, link_latest
+from shared.run.folder import claim
 from shared.run.identity import RunSpec
+from shared.run.latest import link_latest
 from shared.run.model_card import model_card
 from shared.run.outputs import own_folder, publish, replace_run
 from shared.run.report import Report, environment, json_safe, print_summary, show, write_report
@@ -75,8 +76,8 @@ class Run:
         write_text(self.folder / "metrics.jsonl", "".join(json.dumps(entry) + "\n" for entry in self.history()))
 
     def _add_model_card(self, report: Report, name: str, candidate: Path) -> None:
-        """Within a model's folder, and beside a GGUF file."""
-        if candidate.suffix == ".gguf":
+        """Within a model's folder, and beside qat's file."""
+        if candidate.name == "model.gguf":
             write_text(self.checkpoint / CARD, model_card(self.spec, report, name))
             publish(self.folder, CARD, self.checkpoint / CARD)
         elif any(candidate.glob("*config.json")):

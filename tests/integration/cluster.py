@@ -1,4 +1,4 @@
-"""A real Kubernetes control plane on loopback. It has no kubelet, so tests play that part."""
+"""A real Kubernetes control plane on loopback. It has no kubelet, so tests and kubelet.py play that part."""
 
 import json
 import secrets
@@ -11,7 +11,7 @@ from tests.integration.programs import run
 
 NODES = {
     "cpu": ({}, None),
-    "nvidia": ({"nvidia.com/gpu.present": "true"}, "nvidia.com/gpu"),
+    "nvidia": ({"nvidia.com/gpu.present": "true", "nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}, "nvidia.com/gpu"),
     "amd": ({"feature.node.kubernetes.io/amd-gpu": "true"}, "amd.com/gpu"),
 }
 
@@ -87,7 +87,7 @@ def control_plane(programs, folder):
 class Namespace:
     """A new namespace under a Pod Security level, with a volume for the claim to bind to."""
 
-    def __init__(self, programs, config, level):
+    def __init__(self, programs, config, level, storage_class=""):
         self.name, self._kubectl = f"test-{secrets.token_hex(4)}", [programs / "kubectl", f"--kubeconfig={config}"]
         self.environment = {"KUBECONFIG": str(config), "PATH": f"{programs}:/usr/bin:/bin"}
         self.kubectl("create", "namespace", self.name)
@@ -96,11 +96,13 @@ class Namespace:
         )
         spec = {
             "capacity": {"storage": "1Ti"},
+            "storageClassName": storage_class,
             "accessModes": ["ReadWriteOnce", "ReadWriteMany"],
             "csi": {"driver": "none.example", "volumeHandle": self.name},
             "claimRef": {"namespace": self.name, "name": "strop"},
         }
         self.create({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": self.name}, "spec": spec})
+        wait_for(lambda: self.items("serviceaccounts"))
 
     def kubectl(self, *arguments, **options):
         return run(*self._kubectl, f"--namespace={self.name}", *arguments, **options)
@@ -111,23 +113,24 @@ class Namespace:
     def items(self, kind):
         return json.loads(self.kubectl("get", kind, "--output=json"))["items"]
 
+    def job_pods(self):
+        return [pod for pod in self.items("pods") if "job-name" in pod["metadata"]["labels"]]
+
     def placed_pods(self, count):
         """The pods that wait on a node for a kubelet, once there are this many."""
 
         def placed():
-            pods = [
-                pod for pod in self.items("pods") if pod["status"]["phase"] == "Pending" and "nodeName" in pod["spec"]
-            ]
+            pods = [pod for pod in self.job_pods() if pod["status"]["phase"] == "Pending" and "nodeName" in pod["spec"]]
             return len(pods) == count and pods
 
         return wait_for(placed)
 
-    def end(self, pod, exit_code):
+    def end(self, pod, exit_code, reason="Error"):
         """Report, as a kubelet would, that the pod's container has exited."""
         container = {"name": "job", "image": "strop", "imageID": "", "ready": False, "restartCount": 0}
         status = {
             "phase": "Failed",
-            "containerStatuses": [container | {"state": {"terminated": {"exitCode": exit_code}}}],
+            "containerStatuses": [container | {"state": {"terminated": {"exitCode": exit_code, "reason": reason}}}],
         }
         self.kubectl(
             "patch", "pod", pod["metadata"]["name"], "--subresource=status", "-p", json.dumps({"status": status})

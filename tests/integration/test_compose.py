@@ -40,7 +40,15 @@ def test_each_service_runs_its_job_on_the_right_hardware(programs, flavour, monk
         assert int(service["shm_size"]) >= 2**33
         mounts = {each["target"]: (each["type"], each.get("read_only", False)) for each in service["volumes"]}
         wanted = {"runs": ("bind", False), "data": ("bind", True), "cache": ("volume", False)}
-        assert mounts == {f"/workspace/{name}": mount for name, mount in wanted.items()}
+        assert mounts.items() >= {f"/workspace/{name}": mount for name, mount in wanted.items()}.items()
+
+
+def test_the_hosts_network_settings_gpus_and_models_reach_the_job(programs, tmp_path):
+    names = "HF_ENDPOINT", "HF_HUB_OFFLINE", "HTTPS_PROXY", "no_proxy", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+    service = compose_services(programs, "cuda", MODEL_CACHE=str(tmp_path), **dict.fromkeys(names, "1"))["sft"]
+    assert {service["environment"][name] for name in names} == {"1"}
+    sources = {each["target"]: each["source"] for each in service["volumes"]}
+    assert sources[service["environment"]["HF_HUB_CACHE"]] == str(tmp_path)
 
 
 def test_a_bare_up_has_nothing_to_start(programs):

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from jobs.draft.blocks import collate_blocks, draft_blocks, draw_anchors
+from jobs.draft.loss import BlockLoss
 from jobs.draft.settings import DraftSettings
 from jobs.draft.target import StateCache
-from jobs.draft.training import BlockLoss, make_task
+from jobs.draft.training import make_task
 from jobs.draft.verify import Evaluator
 from shared.data.examples import Example
 from shared.engines.install import install
 from shared.model.loading import load_model, open_model
-from tests.helpers import CPU, gone, lines_of, start_strop, statuses, strop, wait_for
+from tests.helpers import CPU, gone, lines_of, not_passed, start_strop, statuses, strop, wait_for
 
 ROWS = [Example.of(list(range(9, 16)), list(range(40, 53))), Example.of(list(range(60, 64)), list(range(80, 96)))]
 ROWS[0].is_answer[12:15] = [False] * 3  # a user's turn between two answers
@@ -59,6 +60,43 @@ def test_dflash_loads_the_export_and_gives_the_same_logits_and_rounds(oracles, e
         )
 
 
+@torch.no_grad()
+def test_and_so_it_does_for_dflash2(oracles, draft, evaluator, monkeypatch):
+    from dflash.model import DFlash2DraftModel, dflash_generate
+
+    with torch.enable_grad():
+        folder = draft(method="dflash2", rows=32, max_steps=60, max_new_tokens=24, lr=3e-3) / "drafter"
+    own, dflash = (
+        Evaluator(folder, evaluator.source, DraftSettings(eval_tokens=30), CPU),
+        load_as(DFlash2DraftModel, folder),
+    )
+    target, row = load_model(evaluator.source.folder, False), draw_anchors(ROWS[0], 4)
+    blocks, embedding = collate_blocks([row], own.target.states, CPU.device), target.get_input_embeddings()
+    for anchor, found in zip(
+        row.anchors, draft_blocks(own.drafter, blocks, blocks.states, embedding.weight), strict=True
+    ):
+        block = embedding(torch.tensor([[row.ids[anchor], *[dflash.mask_token_id] * 3]]))
+        hidden = dflash(torch.arange(anchor + 4)[None], None, block, stock_states(own, [row.ids[:anchor]]))[:, 1:]
+        torch.testing.assert_close(target.lm_head(found), target.lm_head(hidden[0]), atol=1e-4, rtol=1e-4)
+        path, candidates, probs = dflash.propose(hidden, torch.tensor([row.ids[anchor]]), target.lm_head, 1.0)
+        scores, tokens = own.drafter.scores(
+            found, target.lm_head(found), torch.tensor([row.ids[anchor], *path[0, :-1]])
+        )
+        torch.testing.assert_close(
+            scores.softmax(-1).gather(1, tokens.argsort()),
+            probs[0].gather(1, candidates[0].argsort()),
+            atol=1e-4,
+            rtol=0,
+        )
+        assert not torch.allclose(scores, target.lm_head(found).gather(1, tokens), atol=0.05)  # the selector has learnt
+    monkeypatch.setattr("dflash.model._cuda_time", lambda: 0.0)
+    for prompt in lines_of(folder.parent / "prompts.jsonl")[:4]:
+        reference = dflash_generate(
+            dflash, target, torch.tensor([prompt["ids"]]), 30, own.source.stop_ids, return_stats=True
+        )
+        assert reference.acceptance_lengths == own.generate("drafter", prompt["ids"]).rounds
+
+
 @pytest.mark.parametrize("weights", ["gamma", "dpace"])
 @pytest.mark.release
 def test_the_loss_is_specforges(oracles, evaluator, finished_draft, weights):
@@ -74,7 +112,8 @@ def test_the_loss_is_specforges(oracles, evaluator, finished_draft, weights):
 
     settings = DraftSettings(block_size=4, gamma=3, weights=weights)
     task = make_task(
-        BlockLoss(evaluator.drafter, embedding.weight, head.weight, settings, CPU), evaluator.target.states
+        BlockLoss(evaluator.drafter, embedding.weight, head.weight, settings, CPU, evaluator.source.config),
+        evaluator.target.states,
     )
     rows = [task.draw(row, 1) for row in ROWS]
     assert task.module(task.collate(rows)).item() == pytest.approx(total.item(), rel=1e-5)
@@ -118,13 +157,15 @@ def test_sglangs_hidden_states_are_those_of_transformers(draft, evaluator, monke
 
     def compared(cache, ids, states):
         errors.append((states - stock_states(evaluator, [ids])[0]).norm() / states.norm())
+        assert states.dtype == torch.bfloat16  # JSON gives fp32
         put(cache, ids, states)
 
     monkeypatch.setattr(StateCache, "put", compared)
-    assert set(statuses(draft(states_from="sglang", cache_states=True)).values()) == {"passed"}
+    assert not_passed(draft(states_from="sglang", cache_states=True)) == {"served"}
     assert len(errors) == 10 and max(errors) < 0.02
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning", "error::FutureWarning")
 def test_drafting_for_the_real_model_changes_no_answer(tmp_path):
     sizes = {"rows": 12, "eval_rows": 2, "max_new_tokens": 24, "eval_tokens": 16, "timed_prompts": 1}
     assert strop("draft", min_acceptance=1, out=tmp_path, **sizes) == 0

@@ -62,8 +62,11 @@ def test_nor_does_one_from_an_adapter_on_mixed_sources(job, sft, sft_settings, t
     assert set(steps["syncs"][1:]) == {0} and len(steps["syncs"]) < 60, steps["sync_lines"]
 
 
-def test_a_step_of_draft_never_waits(job, draft_settings):
-    [steps] = job("draft", draft_settings | {"softmax_tokens": 64, "max_steps": 3, "cache_states": True}, STEP)
+@pytest.mark.parametrize("settings", [{"method": "dflash2", "distil": 0.5}, *in_release({})], ids=str)
+def test_a_step_of_draft_never_waits(job, draft_settings, settings):
+    [steps] = job(
+        "draft", draft_settings | settings | {"softmax_tokens": 64, "max_steps": 3, "cache_states": True}, STEP
+    )
     assert steps["syncs"][1:] == [0, 0], steps["sync_lines"]
 
 

@@ -18,9 +18,10 @@ from jobs.__main__ import main
 from jobs.pipeline_steps import plan
 from shared.data.sources import SAMPLES
 from shared.model.tiny import save_tiny_model
-from tests.helpers import QUICK_BENCH, QUICK_DRAFT, ROOT, flags, make, report_of, strop
+from tests.helpers import QUICK_BENCH, QUICK_DRAFT, QUICK_SFT, ROOT, make, report_of, strop
 from tests.servers import FaultyEngine, serving
-from tools import launch, pipeline
+from tools import launch
+from tools.submission import flags as flags_of
 
 PROGRAMS = ("make", "strop", "docker", "kubectl", "pip", "python", "vllm", ".venv/bin/python")
 IN_FULL = (
@@ -32,6 +33,7 @@ IN_FULL = (
 # live and the simulated device run their like, and docs/untested.md names those that need a Docker engine.
 ELSEWHERE = ("pip install", "kubectl", "python -m sglang", "vllm serve", "python -m benchmarks.memory")
 ELSEWHERE += ("docker build", "docker run", "docker compose build", ".venv/bin/python tests/simulated_device.py")
+PLACEMENT = ("RUNNER=", "OVERLAY=", "WAIT=")
 SERVER, LARGE_MODEL = "http://127.0.0.1:30000", "Qwen/Qwen3-8B"
 
 
@@ -68,6 +70,7 @@ def project(tmp_path_factory):
         patch.chdir(folder)
         assert run_make(patch, "qat", "LAYERS=7,8") == 0
         assert strop("bench", **QUICK_BENCH | {"quality_rows": 1, "random_plans": 0}) == 0
+        assert strop("sft", **QUICK_SFT, model=LARGE_MODEL) == 0
         assert strop("draft", **QUICK_DRAFT, model=LARGE_MODEL, out="their") == 0
     shutil.copy(folder / "runs/qat/latest/model.gguf", folder / "data/old.gguf")
     return folder
@@ -77,14 +80,14 @@ def run_make(monkeypatch, job, *assignments):
     """Do what Make's target does, with the job in this process. For a container, that ends with its settings."""
     codes = []
 
-    def run_here(_, command):
+    def run_here(_, command, __):
         codes.append(main(command[command.index("jobs") + 1 :]))
         raise SystemExit
 
     def run_submitted(submission):
-        codes.append(main([job, *flags(**submission.values)]))
+        codes.append(main([job, *flags_of(submission.values)]))
 
-    monkeypatch.setattr("os.execv", run_here)
+    monkeypatch.setattr("os.execve", run_here)
     monkeypatch.setattr(launch.compose, "run", run_submitted)
     monkeypatch.setattr(launch.kubernetes, "submit", run_submitted)
     with suppress(SystemExit):
@@ -98,7 +101,8 @@ def test_a_documented_command(command, project, tmp_path, monkeypatch):
     if program == "make" and words[0] not in job_names():
         assert make("--dry-run", *words).returncode == 0
         if words[0] == "pipeline":
-            plan(pipeline.flags_for(dict(each.split("=", 1) for each in words[1:])))
+            given = dict(each.split("=", 1) for each in words[1:] if not each.startswith(PLACEMENT))
+            plan(flags_of(launch.values_of("pipeline", given)))
         return
     monkeypatch.chdir(project)
     if "TASKS=" in line:

@@ -110,6 +110,13 @@ def test_smoke_passes_and_its_results_belong_to_the_caller(as_compose, tmp_path,
     assert {path.lstat().st_uid for path in (tmp_path / "runs").rglob("*")} == {CALLER}
 
 
+def test_a_second_user_of_the_host_has_a_cache_of_their_own(as_compose, tmp_path):
+    for user in (CALLER, CALLER + 1):
+        os.chown(tmp_path / "runs", user, user)
+        run(*as_compose("eval", "--smoke", f"--out=runs/{user}"))
+        assert {path.stat().st_uid for path in (tmp_path / "cache").glob(f"user-{user}/**")} == {user}
+
+
 def test_sigterm_and_exit_codes_pass_through_the_entry_point(as_compose, tmp_path):
     assert "such as 7,8" in run(*as_compose("qat", "--layers=x"), expect=2)
     assert "a folder you can write to" in run(*as_compose("qat", "--smoke", "--out=not-mounted"), expect=2)

@@ -46,6 +46,8 @@ def test_variables_reach_the_job_as_text(tmp_path, tiny_model, token_data):
         (["RUNNER=k8s", "LAYERS=x"], "such as 7,8"),
         (["RUNNER=k8s", "GPU=intel"], "Choose from amd, amd-root, nvidia"),
         (["DATA="], "DATA is empty"),
+        (["RUNNER=k8s", "OVERLAY=docs"], "no folder with a kustomization.yaml"),
+        (["RUNNER=docker", "DATA_DIR=nowhere"], "is no folder"),
         (["RUNNER="], "RUNNER is empty"),
         (["RUNNER=k8s", "HF_TOKEN=s3cret"], "kubectl create secret generic strop-hub --from-file=token=FILE"),
     ],
@@ -111,6 +113,25 @@ def test_images_get_makes_variables_and_a_tag_each(tmp_path, image, tags):
     built = make("--silent", "images", "BASE_IMAGE=mine", *image, PATH=f"{tmp_path}:/usr/bin:/bin").stdout.splitlines()
     calls = [(base, tag, "rocm" in arguments) for base, tag, arguments in (line.split(",") for line in built)]
     assert calls == [("mine", tags[0], False), ("mine", tags[1], True)]
+
+
+@pytest.fixture
+def echoing(tmp_path):
+    """Runs make with a docker client that prints some variables and its arguments."""
+    (tmp_path / "docker").write_text('#!/bin/sh\necho "$IMAGE,$DATA_DIR,$*"\n')
+    (tmp_path / "docker").chmod(0o755)
+    return lambda *words: make(*words, PATH=f"{tmp_path}:/usr/bin:/bin").stdout.splitlines()
+
+
+def test_one_image_is_built_and_pushed(echoing):
+    built, pushed = echoing("image", "GPU=amd", "IMAGE=a/b:1", "PUSH=1")
+    assert re.fullmatch(r"a/b:1,,compose .*rocm.yml build qat", built) and pushed == "a/b:1,,push a/b:1"
+    assert len(echoing("image", "IMAGE=a/b:1")) == 1 and not echoing("image", "PUSH=1")
+
+
+def test_the_folder_of_data_reaches_compose_as_a_path(echoing):
+    [line] = echoing("pipeline", "RUNNER=docker", "DATA_DIR=docs", "DATA=data/a.jsonl", "QAT_LAYERS=1")
+    assert line.startswith(f",{ROOT}/docs,") and line.endswith("--rm pipeline --data=data/a.jsonl --set=qat.layers=1")
 
 
 def test_the_launcher_imports_only_what_make_installs_for_it():

@@ -8,6 +8,7 @@ concurrency: 128
 temperature: 0.8
 max_new_tokens: 3072
 cache_states: false
+method: dflash2
 draft_layers: 5
 block_size: 16
 anchors: 512
@@ -21,3 +22,7 @@ eval_rows: 128
 eval_tokens: 512
 timed_prompts: 8
 min_acceptance: 2.5
+serve_on: gpu
+served_prompts: 32
+min_speedup: 1.5
+beat_lookup: true

@@ -7,11 +7,9 @@ architecture whose tensors it only renames, splits and reorders.
 
 import bisect
 import itertools
-import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -19,13 +17,10 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from jobs.qat.gguf import container
-from jobs.qat.gguf.container import Value, value
 from jobs.qat.gguf.layout import Layout, Role, Slot, Transform, row_width
 from jobs.qat.gguf.rotation import EMBEDDING, HEAD
-from jobs.qat.gguf.supported import full_attention_interval
-from jobs.qat.gguf.vocabulary import add_vocabulary, converter_folder, general_name
 from jobs.qat.skeleton import build_skeleton, head_name, layers_name
-from shared.engines.converter import importing_converter
+from shared.engines.gguf.export import add_metadata, converter_for
 from shared.errors import InputError
 from shared.files import temporary_folder
 from shared.model.loading import ModelSource
@@ -51,17 +46,14 @@ def find_layout(source: ModelSource, with_vocabulary: bool = True) -> Layout:
     like = {layer: next(first for first in blocks if blocks[first] == block) for layer, block in blocks.items()}
     repeats = tuple(f"{prefix}{layer}." for layer, first in like.items() if layer != first)
 
-    with importing_converter() as conversion, converter_folder(source) as folder:
-        try:
-            model = _open_converter(conversion, source, folder, type(skeleton).__name__)
-            probed = {name: shape for name, shape in shapes.items() if not name.startswith(repeats)}
-            found, constants = _Probe(model, skeleton, probed).run()
-            metadata = _metadata(model, source, with_vocabulary)
-        except (AssertionError, KeyError, NotImplementedError, OSError, RuntimeError, TypeError, ValueError) as error:
-            raise InputError(
-                f"llama.cpp's converter cannot write --model {source.name}, a {source.config.model_type}: "
-                f"{type(error).__name__}: {error!s:.200}. Choose a model that llama.cpp runs."
-            ) from error
+    with converter_for(source, type(skeleton).__name__, [], torch.float32) as model, temporary_folder() as folder:
+        probed = {name: shape for name, shape in shapes.items() if not name.startswith(repeats)}
+        found, constants = _Probe(model, skeleton, probed).run()
+        add_metadata(model, source, with_vocabulary)
+        model.gguf_writer.write_header_to_file(folder / "header.gguf")
+        model.gguf_writer.write_kv_data_to_file()
+        model.gguf_writer.close()
+        metadata = container.read(folder / "header.gguf").metadata
 
     slots = []
     for name in shapes:
@@ -73,52 +65,6 @@ def find_layout(source: ModelSource, with_vocabulary: bool = True) -> Layout:
             own_name = slot.name.replace(f"blk.{like[int(number)]}.", f"blk.{number}.")
             slots.append(replace(slot, name=own_name, parameter=parameter, layer=int(number)))
     return Layout(metadata, {slot.name: slot for slot in slots}, constants)
-
-
-def _open_converter(conversion: Any, source: ModelSource, folder: Path, architecture: str) -> Any:
-    """The converter's class for this model, with no tensors and no output file."""
-    for name in ("hf-to-gguf", "gguf", "metadata"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    hparams = source.config.to_dict() | {"architectures": [architecture]}
-    # The converter reads these as transformers 4 spelt them.
-    hparams.setdefault("rotary_pct", (hparams.get("rope_parameters") or {}).get("partial_rotary_factor", 1.0))
-    hparams["full_attention_interval"] = full_attention_interval(source.config) or 1
-    if source.config.model_type == "granitemoehybrid":
-        hparams["layer_types"] = [kind.removeprefix("full_") for kind in hparams["layer_types"]]
-    conversion.ModelBase.load_hparams_guess = lambda _: None  # it would import every architecture, and read weights
-    kind = conversion.get_model_class(architecture)
-    changes = {
-        "model_arch": kind.model_arch,
-        "no_mtp": True,  # transformers has no such blocks to train or to check
-        "_SHARED_INPUT_MERGES": (),  # older builds of llama.cpp do not load merged tensors
-    }
-    all_f32 = conversion.base.gguf.LlamaFileType.ALL_F32
-    model = type(kind.__name__, (kind,), changes)(folder, all_f32, folder / "unused", hparams=hparams)
-    model = getattr(model, "impl", model)  # one class only chooses among others
-    model.dir_model_card = source.folder  # for the licence and the sampling settings
-    return model
-
-
-def _metadata(model: Any, source: ModelSource, with_vocabulary: bool) -> dict[str, Value]:
-    model.set_vocab = lambda: add_vocabulary(model, source, with_vocabulary)
-    model.prepare_metadata(vocab_only=False)
-    with temporary_folder() as folder:
-        model.gguf_writer.write_header_to_file(folder / "header.gguf")
-        model.gguf_writer.write_kv_data_to_file()
-        model.gguf_writer.close()
-        metadata = container.read(folder / "header.gguf").metadata
-    # Some architectures leave out what was a constant in their first models.
-    architecture, rope = model.gguf_writer.arch, getattr(source.config, "rope_parameters", None) or {}
-    wanted = {f"{architecture}.vocab_size": value(source.config.vocab_size)}
-    if "rope_theta" in rope:
-        wanted[f"{architecture}.rope.freq_base"] = value(float(rope["rope_theta"]))
-    if architecture == "phi2":
-        wanted["phi2.feed_forward_length"] = value(source.config.intermediate_size)
-        wanted["phi2.attention.head_count_kv"] = value(source.config.num_key_value_heads)
-    pattern = f"{architecture}.attention.sliding_window_pattern"
-    if "sliding_attention" in (getattr(source.config, "layer_types", None) or ()) and pattern not in metadata:
-        wanted[pattern] = value(full_attention_interval(source.config) or 1)
-    return metadata | wanted | {"general.name": value(general_name(source))}
 
 
 class _Probe:

@@ -3,18 +3,11 @@
 from typing import Any
 
 from jobs.qat.gguf.layout import Layout
+from shared.engines.gguf.export import full_attention_interval
 from shared.errors import InputError
 
 _YARN_EXTRAS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 _IGNORE_THEIR_WINDOW = ("phi3",)
-
-
-def full_attention_interval(config: Any) -> int | None:
-    """Every how many layers one has full attention. None where they are unevenly spaced."""
-    kinds = getattr(config, "layer_types", None) or ()
-    full = [number for number, kind in enumerate(kinds, 1) if kind == "full_attention"]
-    interval = full[0] if full else len(kinds) + 1
-    return interval if full == list(range(interval, len(kinds) + 1, interval)) else None
 
 
 def _activation(name: str) -> str:

@@ -2,7 +2,6 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../../base]
 images:
-  # Set newName to where you pushed the image.
   - {name: strop, newName: strop, newTag: cuda}
 patches:
   - target: {kind: Job}

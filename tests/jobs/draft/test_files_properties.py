@@ -1,6 +1,5 @@
 import json
 import math
-import shlex
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +11,7 @@ from jobs.draft.answers import Answers, Turn
 from jobs.draft.dflash import Drafter
 from jobs.draft.folder import load_drafter, new_config, read_config, save_drafter
 from jobs.draft.settings import DraftSettings
-from jobs.draft.verify import add_serving
 from shared.errors import InputError
-from shared.run.report import Report
 from tests.helpers import CPU, lines_of, write_rows
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
@@ -166,14 +163,3 @@ def test_a_dead_link_to_the_weights_is_named(changed, tmp_path):
     (tmp_path / "model.safetensors").symlink_to("../../blobs/gone")
     with pytest.raises(InputError, match="Copy them again"):
         load_drafter(tmp_path, TARGET, CPU)
-
-
-def test_a_path_stays_one_word_in_the_serving_commands(tmp_path, monkeypatch):
-    monkeypatch.setattr("jobs.draft.verify.sglang_untying", lambda *_: [])
-    path = tmp_path / 'it\'s "my" $(run); é*'
-    source = SimpleNamespace(name="", revision=None, folder=path / "target", config=TARGET)
-    config = SimpleNamespace(block_size=4, num_attention_heads=2, dflash_config={})
-    add_serving(report := Report(), source, path, config, DraftSettings())
-    sglang, vllm, llama_cpp = map(shlex.split, report.commands.values())
-    assert {str(path), str(source.folder)} <= set(sglang) & set(llama_cpp)
-    assert str(source.folder) in vllm and json.loads(vllm[-1])["model"] == str(path)

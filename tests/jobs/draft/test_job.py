@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from jobs.draft import speculative
-from jobs.draft.training import BlockLoss
-from jobs.draft.verify import engine_warnings
+from jobs.draft.loss import BlockLoss
+from jobs.draft.served import engine_warnings
 from shared.model.tiny import save_tiny_model
 from shared.training.loop import Trainer
 from tests.helpers import (
@@ -37,7 +37,10 @@ def weights(folder):
 @pytest.mark.integration
 def test_smoke(tmp_path):
     assert strop("draft", smoke=True, out=tmp_path) == 0
-    assert statuses(tmp_path) == dict.fromkeys(["finite", "export", "acceptance", "agreement", "lossless"], "passed")
+    assert statuses(tmp_path) == dict.fromkeys(
+        ["finite", "export", "acceptance", "agreement", "lossless", "served", "served_drafts", "served_answers"],
+        "passed",
+    )
 
 
 def test_the_folder_and_the_commands_are_those_that_the_engines_read(finished_draft):
@@ -48,7 +51,7 @@ def test_the_folder_and_the_commands_are_those_that_the_engines_read(finished_dr
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"]
     assert len(weights(finished_draft)) == 25 and weights(finished_draft)["fc.weight"].shape == (128, 256)
     notes = "\n".join(report_of(finished_draft)["commands"].values())
-    assert "draft-tokens 4" in notes and '"num_speculative_tokens": 3' in notes and "--spec-draft-n-max 3" in notes
+    assert "draft-tokens 4" in notes and '"num_speculative_tokens": 3' in notes
     assert not engine_warnings(SimpleNamespace(model_type="llama"), SimpleNamespace(**config))
     assert "SGLang cannot" in engine_warnings(SimpleNamespace(model_type="qwen2"), SimpleNamespace(**config))[0]
 
@@ -127,14 +130,14 @@ def test_too_little_acceptance_fails_and_can_be_evaluated_again(draft):
 
 @pytest.mark.plants("finite")
 def test_a_ruinous_rate_fails(draft, monkeypatch):
-    monkeypatch.setattr("jobs.draft.training.token_losses", lambda hidden, *_: hidden.sum(1) * torch.nan)
+    monkeypatch.setattr("jobs.draft.loss.token_losses", lambda hidden, *_: hidden.sum(1) * torch.nan)
     assert failed(draft(expect=3)) == {"finite"}
 
 
 @pytest.mark.plants("agreement")
 def test_labels_that_leak_into_training_are_caught_by_real_decoding(draft, monkeypatch):
-    monkeypatch.setattr("jobs.draft.verify.rounds_needed", lambda blocks, *_: len(blocks.tokens) // 3)
-    monkeypatch.setattr("jobs.draft.training.rounds_needed", lambda blocks, *_: len(blocks.tokens) // 3)
+    monkeypatch.setattr("jobs.draft.verify.rounds_needed", lambda _, blocks, *__: len(blocks.tokens) // 3)
+    monkeypatch.setattr("jobs.draft.loss.rounds_needed", lambda _, blocks, *__: len(blocks.tokens) // 3)
     assert failed(draft(expect=3)) == {"agreement"}
 
 
@@ -148,7 +151,7 @@ def test_an_export_that_is_not_the_trained_drafter_fails(draft, monkeypatch):
 @pytest.mark.plants("lossless")
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_a_verifier_that_accepts_wrong_tokens_fails_whether_or_not_fp32_fits(draft, monkeypatch, dtype):
-    monkeypatch.setattr("jobs.draft.verify.available_memory", lambda: 0 if dtype == "bf16" else 2**40)
+    monkeypatch.setattr("jobs.draft.verify.room_for_target", lambda *_: 0 if dtype == "bf16" else 2**40)
     verify = speculative.verify
     monkeypatch.setattr(speculative, "verify", lambda tokens, *more: tokens[:1].tolist() or verify(tokens, *more))
     assert "lossless" in failed(draft(expect=3, dtype=dtype))

@@ -67,16 +67,16 @@ def test_a_server_that_is_not_there(regenerate, capsys):
 
 def test_states_of_a_cached_prefix_are_missed():
     with serving(lambda *_: {"meta_info": {"hidden_states": [[[0.5] * 8]]}}) as url:
-        assert sglang_states(Client(url), [0, 2], 4, 0, [7]).shape == (1, 8)
+        assert sglang_states(Client(url), None, [0, 2], 4, 0, [7]).shape == (1, 8)
         with pytest.raises(InputError, match="disable-radix-cache"):
-            sglang_states(Client(url), [0, 2], 4, 0, [7, 8, 9])
+            sglang_states(Client(url), None, [0, 2], 4, 0, [7, 8, 9])
 
 
 def test_an_aborted_request_for_states_is_retried(monkeypatch):
     monkeypatch.setattr("shared.engines.client._LONGEST_WAIT_SECONDS", 0)
     replies = [{"finish_reason": {"type": "abort"}}, {"hidden_states": [[[0.5] * 8]]}]
     with serving(lambda *_: {"meta_info": replies.pop(0)}) as url:
-        assert sglang_states(Client(url), [0, 2], 4, 1, [7]).shape == (1, 8)
+        assert sglang_states(Client(url), None, [0, 2], 4, 1, [7]).shape == (1, 8)
 
 
 def test_a_damaged_line_costs_no_other_row(finished_draft, tmp_path):

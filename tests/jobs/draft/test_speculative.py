@@ -18,13 +18,19 @@ from tests.helpers import CPU, HYBRID
 PROMPT = [5, 9, 7, 5, 9, 11, 4]
 
 
-def pair(folder, **config):
+def pair(folder, method="dflash", **config):
     torch.manual_seed(0)
     made = new_config(
-        DraftSettings(taps=[0], block_size=4, mask_token_id=1), open_model(str(folder), check_tokenizer=False)
+        DraftSettings(taps=[0], block_size=4, mask_token_id=1, method=method),
+        open_model(str(folder), check_tokenizer=False),
     )
     made.update(config)
-    return Drafter(made).requires_grad_(False), Decoder(load_model(folder, False), [0])
+    drafter = Drafter(made).requires_grad_(False)
+    if drafter.candidate_selector:
+        drafter.candidate_selector.top_k = 2
+        for parameter in drafter.candidate_selector.parameters():
+            parameter.normal_(std=0.2)
+    return drafter, Decoder(load_model(folder, False), [0])
 
 
 def test_default_taps():
@@ -81,15 +87,15 @@ def test_a_verified_token_has_the_targets_distribution(draft_probs):
     assert ((counts - expected) ** 2 / expected).sum() < 13.8  # chi-squared with 2 degrees of freedom, p = 0.001
 
 
-@pytest.mark.parametrize("method", ["drafter", "lookup"])
+@pytest.mark.parametrize("method", ["dflash", "dflash2", "lookup"])
 @pytest.mark.integration
 def test_sampling_keeps_the_targets_distribution(tmp_path, method):
     sizes = {"vocab_size": 3, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "initializer_range": 0.2}
-    drafter, target = pair(save_tiny_model(tmp_path, **sizes))
+    drafter, target = pair(save_tiny_model(tmp_path, **sizes), method.replace("lookup", "dflash"))
     prompt, draws, generator = [0, 1, 2, 0, 2, 1], 600, torch.Generator().manual_seed(0)
     seen = Counter()
     for _ in range(draws):
-        propose = DFlashProposer(drafter, target, 0.9, generator) if method == "drafter" else propose_by_lookup
+        propose = DFlashProposer(drafter, target, 0.9, generator) if method != "lookup" else propose_by_lookup
         seen[tuple(generate(target, propose, prompt, 4, 4, [], 0.9, generator).answer[1:3])] += 1
     answers = torch.cartesian_prod(*[torch.arange(3)] * 3)
     logits = target.model(torch.cat([torch.tensor(prompt).expand(27, -1), answers], 1)).logits[:, -4:-1]

@@ -12,18 +12,28 @@ from jobs.draft.settings import DraftSettings
 from shared.data.examples import Example
 from shared.model import generation
 from shared.model.loading import open_model
-from tests.helpers import CPU, in_release, report_of, statuses
-from tests.published import CONFIGS, changed_copy, save_published
+from tests.helpers import CPU, in_release, not_passed, report_of
+from tests.published import CONFIGS, changed_copy, save_kimi, save_published
 
 
 @pytest.mark.parametrize("kind", ["gemma4", *in_release(*(kind for kind in CONFIGS if kind != "gemma4"))])
 @pytest.mark.integration
 def test_published_families_get_a_drafter(draft, tmp_path, kind):
     folder = draft(model=save_published(tmp_path / "model", kind))
-    assert set(statuses(folder).values()) == {"passed"}
+    assert not_passed(folder) == {"served"}
     scale = json.loads((folder / "drafter/config.json").read_text())["dflash_config"].get("input_embedding_scale")
     assert scale == (8 if kind.startswith("gemma") else None)
     assert ("Serve it in vLLM" in report_of(folder)["commands"]) == (scale is None)
+
+
+@pytest.mark.parametrize("with_vision", [False, True])
+def test_kimi_is_built_without_its_own_code(tmp_path, with_vision):
+    source = open_model(str(save_kimi(tmp_path, with_vision)), trust_remote_code=True)
+    assert stock.embedding_scale(source, DraftSettings(trust_remote_code=True)) == 1
+    stored = load_file(tmp_path / "model.safetensors")
+    assert torch.equal(
+        stock.embedding_and_head(source, True)[1], stored["language_model." * with_vision + "lm_head.weight"]
+    )
 
 
 def test_the_export_reads_scaled_embeddings_as_training_read_plain_ones(draft_settings, tmp_path, monkeypatch):

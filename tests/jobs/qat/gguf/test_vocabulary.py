@@ -11,11 +11,11 @@ from gguf import TokenType
 
 from jobs.qat.gguf.converter import find_layout
 from jobs.qat.gguf.rotation import EMBEDDING
-from jobs.qat.gguf.vocabulary import STOPS, TEMPLATE, TOKENS, general_name
 from jobs.qat.modelfile import modelfile
 from jobs.qat.runtime import commands
 from jobs.qat.verify_tokenizer import compare, expectations
 from shared.data.template import TemplateOptions
+from shared.engines.gguf.vocabulary import STOPS, TEMPLATE, TOKENS, general_name
 from shared.errors import InputError
 from shared.model.loading import open_model
 from tests.vocabularies import CHATML, ROWS, byte_level, header_of, save_pieces, source_of

@@ -1,0 +1,1 @@
+"""A plugin that runs inside SGLang."""

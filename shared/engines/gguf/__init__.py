@@ -1,0 +1,1 @@
+"""Writing GGUF files with llama.cpp's converter."""
