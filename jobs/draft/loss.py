@@ -115,6 +115,7 @@ class BlockLoss(nn.Module):
         teacher = self._target_logits(final, head) if final.shape[1] else None
         losses, on_labels = self._cross_entropy(logits, labels, teacher)
         if selector:
+            logits, hidden = logits.detach(), hidden.detach()  # passed on, its gradient costs more than it gains
             candidates = logits.topk(min(selector.top_k, len(head))).indices
             is_missing = (candidates != labels[:, None]).all(1)
             candidates = torch.cat([candidates[:, :-1], torch.where(is_missing, labels, candidates[:, -1])[:, None]], 1)

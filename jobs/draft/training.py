@@ -30,6 +30,8 @@ from shared.training.loop import Task, Trainer, train
 BATCH_TOKENS = {"cpu": 1, "cuda": 16384}
 _CALIBRATION_ROWS, _CALIBRATION_TOKENS = 32, 128
 _GAIN_LR = 10  # gains have much further to go than the entries of a matrix
+# These multiply other terms, and at the full rate their noise would drown those.
+_DFLASH2_LR = {"kernel_projection": 0.1, "base_kernel": 3, "candidate_selector": 0.3}
 _FC_NORM = 1.0  # of a row
 _COUNTED_ROWS = 20_000
 
@@ -104,6 +106,10 @@ def initialise(loss: BlockLoss, rows: Sequence[Example], states: States, start: 
         loss.common_tokens = torch.from_numpy(np.argsort(-counts, kind="stable")[:size].copy())
 
 
+def lr_factor(name: str, parameter: Tensor) -> float:
+    return _GAIN_LR if parameter.ndim == 1 else next((factor for part, factor in _DFLASH2_LR.items() if part in name), 1)
+
+
 def make_task(loss: BlockLoss, states: States) -> Task:
     """Tell the shared loop how examples become batches of blocks."""
     settings, device, block_size = loss.settings, loss.compute.device, loss.drafter.block_size
@@ -139,4 +145,4 @@ def make_task(loss: BlockLoss, states: States) -> Task:
     def describe(rounds_per_token: float) -> str:
         return f"acceptance {1 / rounds_per_token:.3f}"
 
-    return Task(loss, list(loss.drafter.layers), split, collate, draw, weight, describe, _GAIN_LR, betas=(0.9, 0.98))
+    return Task(loss, list(loss.drafter.layers), split, collate, draw, weight, describe, lr_factor, betas=(0.9, 0.98))

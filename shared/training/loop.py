@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext
@@ -42,7 +43,7 @@ class Task:
     draw: Callable[[Any, int | None], Any] = lambda example, _: example
     weight: Callable[[Any], float] = lambda row: row.trained_tokens  # a row's part in what the loss is divided by
     describe: Callable[[float], str] = "loss {:.4f}".format  # the result of an evaluation, in which less is better
-    gain_lr: float = 1  # gains and biases learn at this many times --lr
+    lr_factor: Callable[[str, Tensor], float] = lambda *_: 1  # a named parameter learns at this many times --lr
     betas: tuple[float, float] = (0.9, 0.999)
 
 
@@ -56,10 +57,10 @@ class Trainer:
         self._prefetched: tuple[list[Any], Future[Any]] | None = None
         self.module: Any = parallelize(task.module, task.blocks, compute, settings.sharded)
         self.parameters = {name: each for name, each in task.module.named_parameters() if each.requires_grad}
-        groups = [
-            {"params": [each for each in self.parameters.values() if (each.ndim > 1) == decays], "weight_decay": decay}
-            for decays, decay in ((True, settings.weight_decay), (False, 0.0))
-        ]
+        kinds = defaultdict(list)
+        for name, each in self.parameters.items():
+            kinds[settings.weight_decay * (each.ndim > 1), task.lr_factor(name, each)].append(each)
+        groups = [{"params": each, "weight_decay": decay, "factor": factor} for (decay, factor), each in kinds.items()]
         self.optimizer = torch.optim.AdamW(groups, betas=task.betas, fused=True)
         # Made now and kept, what lasts is not strewn among the activations, where it would fragment the memory.
         for parameter in self.parameters.values():
@@ -100,8 +101,8 @@ class Trainer:
         """Take one optimiser step. Returns this rank's part of the loss and of the gradient norm, [2]."""
         loss = self.accumulate(rows, next_rows)
         norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.clip or math.inf, foreach=True)
-        for group, factor in zip(self.optimizer.param_groups, (1, self.task.gain_lr), strict=True):
-            group["lr"] = lr * factor
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["factor"]
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=False)
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm

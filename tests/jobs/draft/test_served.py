@@ -24,13 +24,13 @@ def on_fake_engine(draft, draft_settings, finished_draft, monkeypatch):
     source, folder = open_model(str(draft_settings["model"])), finished_draft / "drafter"
     evaluator, asked = Evaluator(folder, source, DraftSettings(), CPU), []
 
-    def run(fault=lambda result: result, speeds=FASTEST, **settings):
+    def run(fault=lambda result, _: result, speeds=FASTEST, **settings):
         def decoder(method):
             def decode(prompt, room):
                 asked.append(method.kind)
                 done = evaluator.generate("drafter", prompt, limit=room)
                 speed = speeds[method.kind] * (1 if method.size in (0, 3) else 0.5)
-                return fault(Served(done.answer, len(done.rounds), len(done.answer) / speed, [(len(prompt), [])]))
+                return fault(Served(done.answer, len(done.rounds), len(done.answer) / speed), prompt)
 
             return decode
 
@@ -79,9 +79,9 @@ def test_speed_is_not_judged_on_another_kind_of_device(on_fake_engine):
 @pytest.mark.parametrize(
     ("check", "fault"),
     [
-        planting("served", lambda x: replace(x, rounds=x.rounds + 1)),
-        planting("served_drafts", lambda x: replace(x, drafts=[(x.drafts[0][0], [500, 501, 502])])),
-        planting("served_answers", lambda x: replace(x, answer=x.answer[::-1])),
+        planting("served", lambda x, prompt: replace(x, rounds=x.rounds + 1)),
+        planting("served_drafts", lambda x, prompt: replace(x, drafts=[(len(prompt), [500, 501, 502])])),
+        planting("served_answers", lambda x, prompt: replace(x, answer=x.answer[::-1])),
     ],
 )
 def test_an_engine_that_decodes_otherwise_fails(on_fake_engine, check, fault):
