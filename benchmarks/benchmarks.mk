@@ -31,9 +31,16 @@ benchmark-sft: peers $(VENV)/.bitsandbytes
 	$(WITH_PEERS) -m benchmarks.sft_speed "$$BENCHMARK_ALPACA" --rows 16 --repeats "$$BENCHMARK_REPEATS"
 	$(BIN)/python -m benchmarks.sft_qlora "$$BENCHMARK_ALPACA" $(RESULTS)/sft
 
-benchmark-draft: peers
-	$(BIN)/python -m jobs.draft --data "$$BENCHMARK_GSM8K" --stages prepare,regenerate --rows 24 --eval-rows 1 --no-cache-states \
-		--out $(RESULTS)/draft --overwrite
+DRAFT := $(BIN)/python -m jobs.draft --config smollm2-cpu --data "$$BENCHMARK_GSM8K" --overwrite --keep-passed
+ADAPT := $(DRAFT) --model $(RESULTS)/draft-tuned/model --rows 128 --eval-rows 16 --max-steps 100 --eval-every 50 \
+	--timed-prompts 1 --serve-with none --min-acceptance 1
+benchmark-draft: peers $(VENV)/.llama-cpp
+	$(DRAFT) --out $(RESULTS)/draft
+	$(BIN)/python -m jobs.sft --data "$$BENCHMARK_GSM8K" --max-steps 12 --lr 2e-4 --eval-rows 8 --samples 0 \
+		--accuracy-rows 0 --out $(RESULTS)/draft-tuned --overwrite --keep-passed
+	$(ADAPT) --init-drafter $(RESULTS)/draft --lr 5e-4 --out $(RESULTS)/draft-adapted
+	$(ADAPT) --out $(RESULTS)/draft-afresh
+	$(BIN)/python -m shared.engines.install sglang && $(BIN)/python -m benchmarks.draft_states
 	$(WITH_PEERS) -m benchmarks.draft_speed $(RESULTS)/draft/regenerated.jsonl --rows 12 --repeats "$$BENCHMARK_REPEATS"
 
 benchmark-live: $(VENV)/.jobs

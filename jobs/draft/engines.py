@@ -47,7 +47,8 @@ class Served:
     answer: list[int]
     rounds: int  # passes of the target after the prompt's
     seconds: float
-    drafts: list[tuple[int, list[int]]] = field(default_factory=list)  # by the anchor's position, where an engine tells
+    # Where an engine tells: each round's anchor by its position, its draft tokens, and their logits.
+    drafts: list[tuple[int, list[int], list[float]]] = field(default_factory=list)
 
 
 Decoders = dict[Method, Callable[[list[int], int], Served]]  # each takes a prompt and the most tokens to write

@@ -28,6 +28,8 @@ class Context:
         params.n_ctx, params.n_batch, params.n_ubatch = size, _BATCH_TOKENS, _BATCH_TOKENS
         params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = cache_type
+        if cache_type == llama.GGML_TYPE_F32:  # its flash attention rounds to 16 bits
+            params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         params.n_rs_seq = 0 if target else most_drafted  # lets a hybrid target take tokens back
         params.ctx_other = target and target.context
         self.context = self.model and llama.llama_init_from_model(self.model, params)
@@ -50,9 +52,9 @@ class Context:
         if llama.llama_decode(self.context, batch):
             sys.exit("error: llama_decode failed")
 
-    def greedy(self, rows: int) -> list[int]:
+    def logits(self, rows: int) -> Any:
         shape = rows, llama.llama_vocab_n_tokens(self.vocabulary)
-        return list(np.ctypeslib.as_array(llama.llama_get_logits(self.context), shape).argmax(1).tolist())
+        return np.ctypeslib.as_array(llama.llama_get_logits(self.context), shape)
 
     def forget_from(self, position: int) -> None:
         if not llama.llama_memory_seq_rm(self.memory, 0, position, -1):
@@ -80,20 +82,26 @@ class Drafter(Context):
             states[:, at] = np.ctypeslib.as_array(rows, (count, self.width))
         self.decode(self.states, count, start, 0)
 
-    def draft(self, ids: list[int], size: int) -> list[int]:
+    def draft(self, ids: list[int], size: int) -> tuple[list[int], list[float]]:
+        """The tokens, and the logit that each was chosen by."""
         block = [ids[-1], *[llama.llama_vocab_mask(self.vocabulary)] * size]
         self.run(block, len(ids) - 1, 0 if self._top_k else len(block))  # with fewer outputs the rows would shift
-        tokens = self._walk_lattice(len(block)) if self._top_k else self.greedy(len(block))[1:]
         self.forget_from(len(ids) - 1)
-        return tokens
+        if self._top_k:
+            return self._walk_lattice(len(block))
+        logits = self.logits(len(block))[1:]
+        tokens = logits.argmax(1)
+        return tokens.tolist(), logits[range(size), tokens].tolist()
 
-    def _walk_lattice(self, slots: int) -> list[int]:
+    def _walk_lattice(self, slots: int) -> tuple[list[int], list[float]]:
         """DFlash 2 gives each slot's k candidates, and their scores after each candidate of the slot before."""
-        k, chosen, tokens = self._top_k, 0, []
+        k, chosen, tokens, logits = self._top_k, 0, [], []
         for row in np.ctypeslib.as_array(llama.llama_get_embeddings_nextn(self.context), (slots, self.width))[1:]:
-            chosen = int(row[k : k + k * k].reshape(k, k)[chosen].argmax())
+            scores = row[k : k + k * k].reshape(k, k)[chosen]
+            chosen = int(scores.argmax())
             tokens.append(int(row[chosen]))
-        return tokens
+            logits.append(float(scores[chosen]))
+        return tokens, logits
 
 
 def ngram_simple(ids: list[int], match: int, size: int) -> list[int]:
@@ -126,13 +134,15 @@ def decode(
         target.run(part, start, 1)
         if is_drafting:
             drafter.read_states(len(part), start)
-    ids = prompt + target.greedy(1)
+    ids = prompt + target.logits(1).argmax(1).tolist()
     while (left := len(prompt) + room - len(ids)) and ids[-1] not in stop_ids:
-        draft = drafter.draft(ids, size) if is_drafting else ngram_simple(ids, match, size) if size else []
-        drafts.append((len(ids) - 1, draft))
+        draft, logits = (
+            drafter.draft(ids, size) if is_drafting else (ngram_simple(ids, match, size) if size else [], [])
+        )
+        drafts.append((len(ids) - 1, draft, logits))
         start, draft = len(ids) - 1, draft[: left - 1]
         target.run([ids[-1], *draft], start, len(draft) + 1)
-        for token, drafted in zip(target.greedy(len(draft) + 1), [*draft, None], strict=True):
+        for token, drafted in zip(target.logits(len(draft) + 1).argmax(1).tolist(), [*draft, None], strict=True):
             ids.append(token)
             if token != drafted or token in stop_ids:
                 break

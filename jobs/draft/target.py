@@ -35,7 +35,7 @@ from shared.run.run import Run
 from shared.training.distributed import barrier, on_main_rank
 
 STATES = "states"  # the cache, in the checkpoint folder
-_SHARED_MEMORY = "/dev/shm"
+PLUGIN, SHARED_MEMORY = Path(__file__).with_name("plugin"), "/dev/shm" if Path("/dev/shm").is_dir() else None
 States = Callable[[list[int]], Tensor]  # token ids -> [tokens, taps * hidden]
 
 
@@ -88,7 +88,7 @@ def start_sglang(
     return stack.enter_context(start_engine("sglang", job.source, device, settings, log, arguments, environment))
 
 
-def _tap_arguments(taps: list[int]) -> list[str]:
+def tap_arguments(taps: list[int]) -> list[str]:
     """SGLang's flags for returning states. Without a drafter's path it only taps, and a cached prefix gives none."""
     tapping = ["--enable-return-aux-hidden-states", "--speculative-algorithm", "DFLASH", "--disable-radix-cache"]
     return [*tapping, "--chunked-prefill-size", "-1", "--return-aux-hidden-state-layer-ids", *map(str, taps)]
@@ -98,9 +98,9 @@ def _serve_states(stack: ExitStack, job: Job[DraftSettings], run: Run, taps: lis
     """The URL of an SGLang that computes states. One that is started here also has a key file and a folder for them."""
     if job.settings.server:
         return [job.settings.server]
-    folder = stack.enter_context(temporary_folder(_SHARED_MEMORY if Path(_SHARED_MEMORY).is_dir() else None))
-    environment = {SWITCH: str(folder), "PYTHONPATH": str(Path(__file__).with_name("plugin"))}
-    server = start_sglang(stack, job, run, _tap_arguments(taps), environment)
+    folder = stack.enter_context(temporary_folder(SHARED_MEMORY))
+    environment = {SWITCH: str(folder), "PYTHONPATH": str(PLUGIN)}
+    server = start_sglang(stack, job, run, tap_arguments(taps), environment)
     return [server.url, str(server.key_file), str(folder)]
 
 
@@ -140,7 +140,7 @@ def sglang_states(
     if states.shape != (len(ids), len(taps) * hidden):
         raise InputError(
             f"{client.url} returned hidden states of the shape {list(states.shape)} for {len(ids)} tokens and "
-            f"{len(taps)} layers of width {hidden}. Start SGLang with {' '.join(_tap_arguments(taps))}."
+            f"{len(taps)} layers of width {hidden}. Start SGLang with {' '.join(tap_arguments(taps))}."
         )
     return states
 

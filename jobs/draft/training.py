@@ -107,7 +107,9 @@ def initialise(loss: BlockLoss, rows: Sequence[Example], states: States, start: 
 
 
 def lr_factor(name: str, parameter: Tensor) -> float:
-    return _GAIN_LR if parameter.ndim == 1 else next((factor for part, factor in _DFLASH2_LR.items() if part in name), 1)
+    return (
+        _GAIN_LR if parameter.ndim == 1 else next((factor for part, factor in _DFLASH2_LR.items() if part in name), 1)
+    )
 
 
 def make_task(loss: BlockLoss, states: States) -> Task:

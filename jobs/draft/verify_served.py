@@ -10,7 +10,7 @@ from jobs.draft.blocks import collate_blocks, draft_blocks, draw_anchors
 from jobs.draft.dflash import Drafter
 from jobs.draft.engines import TITLES, Served
 from jobs.draft.folder import load_drafter
-from jobs.draft.loss import greedy_tokens, rounds_needed
+from jobs.draft.loss import rounds_needed
 from jobs.draft.served import Measured
 from jobs.draft.server_check import shortfalls
 from jobs.draft.settings import DraftSettings
@@ -21,25 +21,28 @@ from shared.logs import track
 from shared.run.report import Check, Report
 from shared.run.run import Run
 
-# Near ties fall either way. By the coarser side: the share of the rounds that may differ beside one, the share of the
-# draft tokens that may, and the nats a token by which answers may fall short of the target's choice.
-_LIMITS = {"fp32": (0.0, 0.01, 0.01), "16 bits": (0.03, 0.1, 0.1), "quantised": (0.1, 0.4, 0.5)}
+# Near ties fall either way. By the coarser side: the share of the rounds that may differ beside one, the mean gap
+# between the drafter's logits, and the nats a token by which answers may fall short of the target's choice.
+_LIMITS = {"fp32": (0.0, 2e-4, 0.01), "16 bits": (0.03, 0.05, 0.1), "quantised": (0.1, 0.5, 0.5)}
 
 
 def _replay(
     drafter: Drafter, states: States, tables: list[torch.Tensor], prompt: list[int], served: Served
-) -> tuple[int, int]:
-    """The rounds that this answer takes here, and how many of the engine's draft tokens are not those drafted here."""
+) -> tuple[int, float]:
+    """The rounds that this answer takes here, and the summed gaps to the logits of the engine's draft tokens."""
     (embedding, head), row = tables, draw_anchors(Example.of(prompt, served.answer), drafter.block_size)
     if not row.anchors:
         return 0, 0
     blocks = collate_blocks([row], states, head.device)
     hidden = draft_blocks(drafter, blocks, blocks.states.to(head.dtype), embedding)
-    differing = 0
-    for anchor, draft in served.drafts:
-        tokens = torch.tensor([row.ids[anchor], *draft], device=head.device)
-        differing += int((greedy_tokens(drafter, hidden[anchor - len(prompt)], head, tokens[:-1]) != tokens[1:]).sum())
-    return rounds_needed(drafter, blocks, hidden, head), differing
+    gap = 0.0
+    for anchor, draft, engine_logits in served.drafts:
+        tokens, slots = torch.tensor([row.ids[anchor], *draft], device=head.device), hidden[anchor - len(prompt)]
+        logits = drafter.scaled((slots.float() * head[tokens[1:]]).sum(1))
+        if drafter.candidate_selector:
+            logits += drafter.candidate_selector(slots, tokens[:-1], tokens[1:, None])[:, 0]
+        gap += (logits.cpu() - torch.tensor(engine_logits)).abs().sum().item()
+    return rounds_needed(drafter, blocks, hidden, head), gap
 
 
 @torch.no_grad()
@@ -51,7 +54,7 @@ def verify_served(
     pairs = list(zip(prompts, measured.whole_block, strict=True))
     is_exact = measured.dtype == compute.dtype == torch.float32
     precision = "fp32" if is_exact else "16 bits" if measured.dtype else "quantised"
-    of_rounds, of_drafts, most_nats = _LIMITS[precision]
+    of_rounds, most_gap, most_nats = _LIMITS[precision]
     drafter = load_drafter(folder, job.source.config, compute, embedding_scale(job.source, settings))
     with ExitStack() as stack:
         target = load_target(job.source, settings, drafter.taps, compute) if settings.loads_target else None
@@ -60,15 +63,15 @@ def verify_served(
             x.to(compute.device, compute.dtype) for x in embedding_and_head(job.source, settings.trust_remote_code)
         ]
         replayed = [_replay(drafter, states, tables, *pair) for pair in track(pairs, "Comparing the engine's rounds")]
-    own_rounds, differing = map(sum, zip(*replayed, strict=True))
+    own_rounds, gap = map(sum, zip(*replayed, strict=True))
     rounds, tokens = sum(each.rounds for _, each in pairs), sum(len(each.answer) - 1 for _, each in pairs)
     report.metrics |= {"engine": measured.engine, "engine_rounds": rounds, "own_rounds": own_rounds}
     report.metrics["engine_acceptance_length"] = tokens / rounds if rounds else torch.nan
     detail = f"rounds by which {title}'s {rounds} differ from the {own_rounds} here, in {precision}"
     report.checks.append(Check.at_most("served", abs(rounds - own_rounds), 1 + int(of_rounds * own_rounds), detail))
-    if drafted := sum(len(draft) for _, each in pairs for _, draft in each.drafts):
-        detail = f"share of {title}'s {drafted} draft tokens that are not those drafted here"
-        report.checks.append(Check.at_most("served_drafts", differing / drafted, max(of_drafts, 1 / drafted), detail))
+    if drafted := sum(len(draft) for _, each in pairs for _, draft, _ in each.drafts):
+        detail = f"mean gap between {title}'s logits of its {drafted} draft tokens and those here"
+        report.checks.append(Check.at_most("served_drafts", gap / drafted, most_gap, detail))
     if target:
         gaps = torch.cat([shortfalls(target, Turn(prompt, each.answer, "")) for prompt, each in pairs])
         detail = f"nats a token by which {title}'s answers fall short of the target's own choice"

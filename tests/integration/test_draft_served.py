@@ -79,7 +79,7 @@ def test_a_file_that_says_otherwise_than_the_folder_fails(evaluate_again, monkey
 
 def test_rows_that_are_read_one_too_early_fail(evaluate_again, monkeypatch, tmp_path):
     source = Path(engines.__file__).with_name("llama_cpp_worker.py")
-    (tmp_path / source.name).write_text(source.read_text().replace("greedy(len(block))[1:]", "greedy(len(block))[:-1]"))
+    (tmp_path / source.name).write_text(source.read_text().replace("logits(len(block))[1:]", "logits(len(block))[:-1]"))
     monkeypatch.setattr(engines, "__file__", str(tmp_path / "engines.py"))
     assert failed_checks(evaluate_again(expect=3)) == {"served", "served_drafts"}
 
@@ -105,8 +105,8 @@ def test_llama_cpp_scales_a_gemma3_drafters_embedding_as_training_did(draft, tin
     """Its Gemma 3 hands out no hidden states, so the drafter gets those of transformers here."""
     from jobs.draft import llama_cpp_worker
 
-    model = tiny_model("gemma3", layer_types=("sliding_attention", "full_attention") * 2, num_hidden_layers=4)
-    source, folder, ids = open_model(str(model)), draft(model=model) / "drafter", list(range(20, 40))
+    model = tiny_model("gemma3")
+    source, folder, ids = open_model(str(model)), draft(model=model, taps=0) / "drafter", list(range(20, 40))
     write_model(source, False, torch.float32, tmp_path / "target.gguf")
     write_drafter(folder, source, torch.float32, tmp_path / "drafter.gguf")
     target = llama_cpp_worker.Context(str(tmp_path / "target.gguf"), options := [1, 0, 256, 0, 0])
@@ -116,7 +116,7 @@ def test_llama_cpp_scales_a_gemma3_drafters_embedding_as_training_did(draft, tin
     np.ctypeslib.as_array(drafter.states.embd, states.shape)[:] = states
     drafter.decode(drafter.states, len(states), 0, 0)
     drafter.draft(ids, 3)
-    logits = np.ctypeslib.as_array(llama_cpp_worker.llama.llama_get_logits(drafter.context), (4, 512))[1:]
+    logits = drafter.logits(4)[1:]
     probs = DFlashProposer(own.drafter, own.target, 1.0, None)(ids, states, 3)[1]
     torch.testing.assert_close(torch.tensor(logits).log_softmax(-1), probs.log(), atol=5e-3, rtol=0)
 

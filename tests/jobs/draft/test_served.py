@@ -80,7 +80,7 @@ def test_speed_is_not_judged_on_another_kind_of_device(on_fake_engine):
     ("check", "fault"),
     [
         planting("served", lambda x, prompt: replace(x, rounds=x.rounds + 1)),
-        planting("served_drafts", lambda x, prompt: replace(x, drafts=[(len(prompt), [500, 501, 502])])),
+        planting("served_drafts", lambda x, prompt: replace(x, drafts=[(len(prompt), [500, 501, 502], [9.0] * 3)])),
         planting("served_answers", lambda x, prompt: replace(x, answer=x.answer[::-1])),
     ],
 )
