@@ -44,8 +44,11 @@ benchmark-draft: peers $(VENV)/.llama-cpp
 	$(WITH_PEERS) -m benchmarks.draft_speed $(RESULTS)/draft/regenerated.jsonl --rows 12 --repeats "$$BENCHMARK_REPEATS"
 
 benchmark-live: $(VENV)/.jobs
+	$(BIN)/python -m benchmarks.live_step 8838823
+	$(BIN)/python -m benchmarks.live_forgetting "$$BENCHMARK_WIKITEXT"
 	for engine in sglang vllm; do \
-		$(BIN)/python -m shared.engines.install $$engine && $(BIN)/python -m benchmarks.live_update --engine $$engine || exit; \
+		$(BIN)/python -m shared.engines.install $$engine && $(BIN)/python -m benchmarks.live_update --engine $$engine \
+			&& OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.live_traffic $$engine || exit; \
 	done
 
 benchmark-bench: $(VENV)/.jobs

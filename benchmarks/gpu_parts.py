@@ -191,7 +191,7 @@ def bench(folder: Path, tiny: bool) -> Figures:
     memory = _memory(0, "bench", folder, model=folder / "model", **given)
     choose_compute("cuda", "bf16")
     scores = torch.rand(model.config.num_hidden_layers, model.config.num_key_value_heads)
-    plans = {name: Plan.from_scores(scores, share, 4, 256) for name, share in {"dense": 1, "q25": 0.25}.items()}
+    plans = {"dense": Plan.dense(model.config, 4, 256), "q25": Plan.dense(model.config, 4, 256).keeping(0.25, scores)}
     ids = torch.randint(model.config.vocab_size, (batch, prefix + steps), device=model.device)
     settings = BenchSettings.model_validate(given | {"prefix_lengths": [prefix], "batch_sizes": [batch]})
     results = {each["variant"]: each for each in time_cell(model, plans, ids, settings)}

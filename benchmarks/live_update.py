@@ -13,7 +13,8 @@ from pathlib import Path
 
 from jobs.live.apollo import Apollo
 from jobs.live.data import Data
-from jobs.live.model import SharedModel, model_on, save_served
+from jobs.live.gradients import SharedModel
+from jobs.live.model import model_on, save_served
 from jobs.live.patch import make_patch
 from jobs.live.served import Served, start
 from jobs.live.settings import LiveSettings
@@ -43,7 +44,7 @@ def main(job: Job[LiveSettings]) -> None:
     seconds = defaultdict[str, list[float]](list)
     with start(settings, source, compute, job.scratch / "engine.log") as served:
         model = SharedModel(model_on(served.shared.tensors, source.config, False), compute, False)
-        optimizer = Apollo(model.parameters, settings.optimizer, settings.rank, settings.lr, settings.seed)
+        optimizer = Apollo(model.parameters, settings)
         checks = ServerChecks(served.engine, model, data.guard, settings.max_gap, settings.max_regression)
         guard_loss = mean_loss(model, data.guard)
         for turn in range(1 + REPEATS):

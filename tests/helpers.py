@@ -123,6 +123,7 @@ QUICK_LIVE = {
     "max_steps": 2,
     "lr": 3e-4,
     "rank": 8,
+    "kl_rows": 1,
     "eval_rows": 1,
     "samples": 1,
     "sample_tokens": 2,

@@ -74,7 +74,7 @@ def _is_another_programs(name: str, job: str, kind: type[JobSettings]) -> bool:
 
 
 def install_engine(settings: JobSettings) -> None:
-    for engine in settings.engines_to_start() if isinstance(settings, EngineSettings) else ():
+    for engine in settings.engines_to_start():
         install(engine, has_gpu() and settings.device != "cpu")
 
 

@@ -9,11 +9,11 @@ import torch
 
 from jobs.bench.attention import use_split_attention
 from jobs.bench.cache import SplitDecoder
-from jobs.bench.model import check_supported
+from jobs.bench.model import check_supported, load_text_model
 from jobs.bench.plan import Plan, read_ranking
 from shared.errors import InputError
 from shared.model.devices import choose_compute
-from shared.model.loading import load_model, open_model
+from shared.model.loading import open_model
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ def load(model: str | Path, plan: str | Path | None = None, device: str = "auto"
     if ranking.share is None:
         raise InputError(f"{plan} ranks heads and is not a plan. Make one with `strop bench --plan {plan}`.")
     source.check_weights(dry_run=False)
-    network = load_model(source.folder, False, dtype=compute.dtype, device_map=compute.device)
+    network = load_text_model(source.folder, False, dtype=compute.dtype, device_map=compute.device)
     use_split_attention(network)
-    split = Plan(ranking.scores > 0, ranking.sinks, ranking.window)
+    dense = Plan.dense(source.config, ranking.sinks, ranking.window)
+    split = dense.with_heads(ranking.scores[dense.layers] > 0)
     return SplitModel(network, source.tokenizer, split, source.stop_ids)

@@ -40,9 +40,12 @@ def use_split_attention(model: Any, on: bool = True) -> None:
     model.set_attn_implementation(_NAME if on else "sdpa")
 
 
-def hidden_states(model: Any, ids: Tensor, attend: Attend, positions: Tensor | None = None) -> Tensor:
+def hidden_states(
+    model: Any, ids: Tensor, attend: Attend, positions: Tensor | None = None, cache: Any = None
+) -> Tensor:
     """The last hidden states [batch, tokens, hidden] of `ids` [batch, tokens], with `attend` as the attention."""
-    return model.model(input_ids=ids, position_ids=positions, use_cache=False, attend=attend).last_hidden_state
+    inputs = {"input_ids": ids, "position_ids": positions, "past_key_values": cache}
+    return model.model(**inputs, use_cache=False, attend=attend).last_hidden_state
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -55,7 +58,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
     return sdpa(query.flatten(1, 2), key, value, enable_gqa=True).unflatten(1, query.shape[1:3])
 
 
-@lru_cache(maxsize=1)  # all layers of a pass use the same one
+@lru_cache(maxsize=2)  # a pass has the plan's window, and the model's own
 def _block_mask(start: int, blocks: int, block: int, group: int, sinks: int, window: int, **like: Any) -> Tensor:
     """The additive mask [1, blocks, group x block, sinks + window + block], with the device and dtype in `like`."""
     arange = partial(torch.arange, device=like["device"])
@@ -88,7 +91,7 @@ def _windowed_by_sdpa(query: Tensor, recent: list[Tensor], sinks: list[Tensor], 
     return output.reshape(folded.shape).transpose(2, 3).flatten(3, 4)[:, :, :, :tokens]
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def sparse_mask(start: int, tokens: int, sinks: int, window: int, device: torch.device) -> BlockMask:
     """For keys that are the sinks, the window before `start`, and the tokens. It never holds a mask of single keys."""
     # Tensors, so that compiled code does not take each new number for a new function.
@@ -157,7 +160,8 @@ def uncached_attention(plan: Plan, device: torch.device) -> Attend:
     splits = [HeadSplit(is_global, device) for is_global in plan.is_global]
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        on_local = partial(local_attention, scale=scale, sinks=plan.sinks, window=plan.window)
+        sinks, window = plan.ring(layer, key.shape[2])
+        on_local = partial(local_attention, scale=scale, sinks=sinks, window=window)
         return splits[layer].apply(partial(causal_attention, scale=scale), on_local, query, key, value)
 
     return attend

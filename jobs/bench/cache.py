@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import DynamicCache
 
 from jobs.bench.attention import HeadSplit, causal_attention, hidden_states, windowed_attention
 from jobs.bench.model import compute_dtype, head_dim, max_context
 from jobs.bench.plan import Plan
 from shared.model.attention import decode_varlen, flash_takes
-from shared.model.families import has_steady_rope
+from shared.model.families import has_experts, has_steady_rope
 from shared.model.graphs import capture
 from shared.model.tuning import agrees, is_tuned
 
@@ -68,6 +69,13 @@ def storage_bytes(tensors: list[Tensor]) -> int:
     return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 
 
+class _RecurrentStates(DynamicCache):  # type: ignore[misc]
+    """transformers' cache for the recurrent layers of a hybrid model. It keeps no keys or values."""
+
+    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return key, value
+
+
 class SplitDecoder:
     """Prefill and decode for rows of one length, with a model that `use_split_attention` has switched over."""
 
@@ -78,25 +86,30 @@ class SplitDecoder:
         self.model, self.plan, self.capacity = model, plan, capacity
         self.seen = 0
         self._splits = [HeadSplit(is_global, model.device) for is_global in plan.is_global]
-        lengths = (capacity, plan.sinks + plan.window)
+        # The sinks and the window of each layer's global and local heads. A global head's window is the whole row.
+        self._rings = [((0, capacity), plan.ring(layer, capacity)) for layer in range(len(self._splits))]
         zeros = partial(torch.zeros, dtype=compute_dtype(model), device=model.device)
         # For each layer, the global and the local store. Each is [keys and values, batch, heads, slots, head_dim].
         self._stores = [
             [
-                zeros(2, batch, len(heads), slots, head_dim(model.config))
-                for heads, slots in zip(split.indices, lengths, strict=True)
+                zeros(2, batch, len(heads), sum(ring), head_dim(model.config))
+                for heads, ring in zip(split.indices, rings, strict=True)
             ]
-            for split in self._splits
+            for split, rings in zip(self._splits, self._rings, strict=True)
         ]
-        self._slots = [torch.arange(slots, device=model.device) for slots in lengths]
+        kinds = {ring for rings in self._rings for ring in rings if sum(ring)}
+        self._slots = {ring: torch.arange(sum(ring), device=model.device) for ring in sorted(kinds)}
+        self._recurrent = _RecurrentStates(config=model.config) if 0 in plan.native.values() else None
         # A step reads these two tensors and no Python number, so its shapes and its launches never change.
         self._token = zeros(batch, 1, dtype=torch.long)
         self._position = zeros(1, dtype=torch.long)
         self._dtype, rows = compute_dtype(model), batch * model.config.num_key_value_heads
         self._reads_live = is_tuned(model.device) and _can_read_live(model.config, zeros(0))
-        self._starts = [_row_starts(rows, slots, model.device) for slots in lengths] if self._reads_live else []
+        self._starts = {ring: _row_starts(rows, sum(ring), model.device) for ring in kinds if self._reads_live}
         self.graph: Callable[[], Tensor] | None = None
-        if graph and is_tuned(model.device) and has_steady_rope(model.config) and capacity > 1:
+        # Experts are chosen on the host, and the steps of a capture would stay in a recurrent state.
+        is_static = has_steady_rope(model.config) and not has_experts(model.config) and self._recurrent is None
+        if graph and is_tuned(model.device) and is_static and capacity > 1:
             self._capture()
 
     def kv_bytes(self) -> int:
@@ -112,12 +125,8 @@ class SplitDecoder:
     @torch.no_grad()
     def prefill(self, ids: Tensor) -> Tensor:
         """Add the chunk `ids` [batch, tokens], and return the logits [batch, vocab] after its last token."""
-        sinks, window = self.plan.sinks, self.plan.window
         start = self._advance(ids.shape[1])
         positions = torch.arange(start, self.seen, device=ids.device)
-        earlier = ring_slots(torch.arange(start - window, start, device=ids.device).clamp_min(sinks), sinks, window)
-        # Of this chunk, a local head keeps the sinks and the last window.
-        kept = [slice(max(0, sinks - start)), slice(max(0, sinks - start, len(positions) - window), None)]
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             full, ring = self._stores[layer]
@@ -128,7 +137,11 @@ class SplitDecoder:
                 return causal_attention(query, full[0, :, :, : self.seen], full[1, :, :, : self.seen], scale)
 
             def on_local(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-                recent = []
+                sinks, window = self._rings[layer][1]
+                before = torch.arange(start - window, start, device=ids.device).clamp_min(sinks)
+                earlier, recent = ring_slots(before, sinks, window), []
+                # Of this chunk, a local head keeps the sinks and the last window.
+                kept = [slice(max(0, sinks - start)), slice(max(0, sinks - start, len(positions) - window), None)]
                 for store, new in zip(ring, (key, value), strict=True):
                     recent.append(torch.cat([store.index_select(2, earlier), new], 2))  # before the ring moves on
                     for part in kept:
@@ -137,7 +150,7 @@ class SplitDecoder:
 
             return self._splits[layer].apply(on_global, on_local, query, key, value)
 
-        return self.model.lm_head(hidden_states(self.model, ids, attend, positions[None])[:, -1])
+        return self.model.lm_head(hidden_states(self.model, ids, attend, positions[None], self._recurrent)[:, -1])
 
     @torch.no_grad()
     def step(self, tokens: Tensor) -> Tensor:
@@ -149,25 +162,25 @@ class SplitDecoder:
     def static_step(self) -> Tensor:
         """The part of `step` that a graph captures."""
         position = self._position
-        written = position, ring_slots(position, self.plan.sinks, self.plan.window)
-        readers: list[Callable[..., Tensor]] = []
-        for index, slots in enumerate(self._slots):
+        written = {ring: ring_slots(position, *ring) for ring in self._slots}
+        readers: dict[tuple[int, int], Callable[..., Tensor]] = {}
+        for ring, slots in self._slots.items():
             if self._reads_live:
-                used = (position + 1).clamp_max(len(slots)).int().repeat(self._starts[index].shape[1] - 1)
-                readers.append(partial(_attend_live, starts=self._starts[index], used=used))
+                used = (position + 1).clamp_max(len(slots)).int().repeat(self._starts[ring].shape[1] - 1)
+                readers[ring] = partial(_attend_live, starts=self._starts[ring], used=used)
             else:
                 mask = torch.where(slots <= position, 0, -torch.inf).to(self._dtype)[None]
-                readers.append(partial(_attend_masked, mask=mask))
+                readers[ring] = partial(_attend_masked, mask=mask)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             def on_store(index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-                store = self._stores[layer][index]
-                store.index_copy_(3, written[index], torch.stack([key, value]))
-                return readers[index](query[:, :, :, 0], store, scale=scale)[:, :, :, None]
+                store, ring = self._stores[layer][index], self._rings[layer][index]
+                store.index_copy_(3, written[ring], torch.stack([key, value]))
+                return readers[ring](query[:, :, :, 0], store, scale=scale)[:, :, :, None]
 
             return self._splits[layer].apply(partial(on_store, 0), partial(on_store, 1), query, key, value)
 
-        return self.model.lm_head(hidden_states(self.model, self._token, attend, position[None])[:, 0])
+        return self.model.lm_head(hidden_states(self.model, self._token, attend, position[None], self._recurrent)[:, 0])
 
     @torch.no_grad()
     def _capture(self) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from jobs.bench.plan import Plan
 from jobs.bench.settings import BenchSettings
 from shared.config.settings import Sources
 from shared.data.encoder import Encoder
@@ -23,7 +24,7 @@ from shared.job import Job
 from shared.model.loading import ModelSource
 
 _MAX_TRAINING_TOKENS = 2**22
-_NAMES = ("Anna", "Boris", "Clara", "David", "Elena", "Felix", "Grace", "Henry", "Irene", "James", "Karen", "Louis")
+NAMES = ("Anna", "Boris", "Clara", "David", "Elena", "Felix", "Grace", "Henry", "Irene", "James", "Karen", "Louis")
 KEY_DIGITS = 5
 
 
@@ -34,8 +35,7 @@ class Data:
     train: list[int]  # those for scoring, healing, the gate and timing
     length: int  # of a row for the probe and for quality
     train_length: int  # of a row for gates and healing
-    sinks: int
-    window: int
+    dense: Plan  # the model as it is, with the run's sinks and window
 
     def rows(self, ids: list[int], count: int, length: int) -> list[list[int]]:
         """Cut `ids` into rows, which overlap only where the text is too short for them all."""
@@ -50,18 +50,18 @@ class Data:
 
     def with_pass_keys(self, row: list[int], seed: str) -> Example:
         """Hide named five-digit keys in the row, outside sinks and window, and repeat them at its end as answers."""
-        rng = random.Random(seed)
-        count = min(8, max(1, (len(row) - self.sinks - self.window) // 200))
-        facts = [self._fact(name, rng) for name in rng.sample(_NAMES, count)]
+        rng, sinks, window = random.Random(seed), self.dense.sinks, self.dense.window
+        count = min(8, max(1, (len(row) - sinks - window) // 200))
+        facts = [self._fact(name, rng) for name in rng.sample(NAMES, count)]
         added = 2 * sum(len(fact.ids) for fact in facts)
-        window_start = len(row) - added - self.window
-        if window_start <= self.sinks:
+        window_start = len(row) - added - window
+        if window_start <= sinks:
             raise InputError(
                 f"A row of {len(row)} tokens has no room for a pass key outside the window. Use a --length and "
-                f"--train-length of {self.sinks + self.window + added + 16} or more, or a smaller --window."
+                f"--train-length of {sinks + window + added + 16} or more, or a smaller --window."
             )
         ids = row[: len(row) - added]
-        positions = sorted((rng.randrange(self.sinks, window_start) for _ in facts), reverse=True)
+        positions = sorted((rng.randrange(sinks, window_start) for _ in facts), reverse=True)
         for position, fact in zip(positions, facts, strict=True):
             ids[position:position] = fact.ids
         asked = rng.sample(facts, count)
@@ -79,7 +79,7 @@ class Data:
         return Example(ids, [any(map(str.isdigit, tokenizer.decode([token]))) for token in ids])
 
 
-def read_data(job: Job[BenchSettings], length: int, longest: int, sinks: int, window: int) -> Data:
+def read_data(job: Job[BenchSettings], length: int, longest: int, dense: Plan) -> Data:
     """Join rows in file order, since long-range attention needs coherent text. Only what is needed is tokenised."""
     settings, tokenizer = job.settings, job.source.tokenizer
     encoder = Encoder(tokenizer, job.source.config.vocab_size, options=TemplateOptions.of_run(job.spec, tokenizer))
@@ -106,12 +106,12 @@ def read_data(job: Job[BenchSettings], length: int, longest: int, sinks: int, wi
     rows = {"--data": _open_rows(job, "--data", settings.data)}
     if settings.eval_data:
         rows["--eval-data"] = _open_rows(job, "--eval-data", settings.eval_data)
-    to_hold_out = settings.quality_rows * length
+    to_hold_out = max([settings.quality_rows * length, *(settings.task_lengths or ())])
     held_out = take("--eval-data" if settings.eval_data else "--data", to_hold_out)
 
     # With `needed` tokens all rows are distinct, and with `wanted` tokens they do not overlap.
     row_length = max(length, settings.train_length or 0)
-    steps = settings.heal_steps + (settings.gate_steps if settings.scoring == "gates" else 0)
+    steps = (settings.heal_steps or 0) + (settings.gate_steps if settings.scoring == "gates" else 0)
     needed = max(longest, 2 * row_length) + max(settings.batch_sizes)
     wanted = max(needed, longest * max(settings.batch_sizes), min((steps + 8) * row_length, _MAX_TRAINING_TOKENS))
     train = [] if settings.eval_data else held_out[to_hold_out:]  # one row may be a whole book
@@ -119,13 +119,13 @@ def read_data(job: Job[BenchSettings], length: int, longest: int, sinks: int, wi
     if len(held_out) < to_hold_out or len(train) < needed:
         raise InputError(
             f"The data gives {len(held_out):,} held-out and {len(train):,} other tokens, and this run needs "
-            f"{to_hold_out:,} and {needed:,}. Give more text, or lower --quality-rows, --length or --prefix-lengths."
+            f"{to_hold_out:,} and {needed:,}. Give more text, or lower --quality-rows, --length or the other lengths."
         )
     for _ in itertools.chain(*rows.values()):  # reading the remaining rows counts them
         pass
     for label, counts in job.row_counts.items():
         counts.check(label, settings.max_unusable)
-    data = Data(job.source, held_out[:to_hold_out], train, length, settings.train_length or length, sinks, window)
+    data = Data(job.source, held_out[:to_hold_out], train, length, settings.train_length or length, dense)
     data.with_pass_keys(held_out[: min(length, data.train_length)], "")  # refuses rows with no room for a key
     return data
 

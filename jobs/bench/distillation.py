@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jobs.bench.attention import Attend, causal_attention, hidden_states, uncached_attention, use_split_attention
+from jobs.bench.attention import Attend, hidden_states, uncached_attention, use_split_attention
 from jobs.bench.data import Data
-from jobs.bench.model import ModelLoader
+from jobs.bench.model import ModelLoader, load_text_model
 from jobs.bench.plan import Plan
+from jobs.bench.served import declare_windows
 from jobs.bench.settings import BenchSettings
 from shared.data.examples import Example
 from shared.errors import InputError
 from shared.logs import logger
 from shared.model.devices import Compute
-from shared.model.loading import load_model
 from shared.model.losses import kl_divergence
 from shared.model.packing import Packed, one_by_one, pack
 from shared.model.saving import save_model
@@ -41,9 +41,10 @@ _GATE_PENALTY = 0.2  # on the mean gate
 class DistillationLoss(nn.Module):
     """KL(teacher || student). The student attends by `attend`, and the teacher is the same model attending densely."""
 
-    def __init__(self, model: Any, compute: Compute, window: int, attend: Attend, gates: Tensor | None = None) -> None:
+    def __init__(self, model: Any, compute: Compute, dense: Plan, attend: Attend, gates: Tensor | None = None) -> None:
         super().__init__()
-        self.model, self.compute, self.window, self.attend, self.gates = model, compute, window, attend, gates
+        self.model, self.compute, self.window, self.attend, self.gates = model, compute, dense.window, attend, gates
+        self.attend_densely = uncached_attention(dense, compute.device)
         self.as_teacher: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def forward(self, row: Packed) -> Tensor:
@@ -51,7 +52,7 @@ class DistillationLoss(nn.Module):
             self.gates.detach().clamp_(0, 1)
         with self.compute.autocast():
             with torch.no_grad(), self.as_teacher():
-                teacher = hidden_states(self.model, row.ids, lambda _, *inputs: causal_attention(*inputs))[0]
+                teacher = hidden_states(self.model, row.ids, self.attend_densely)[0]
             student = hidden_states(self.model, row.ids, self.attend)[0]
         # Within the first window the two attentions are the same, and every second token of the rest is enough.
         text = torch.arange(self.window, len(student), 2, device=student.device)
@@ -64,7 +65,7 @@ class DistillationLoss(nn.Module):
 def load_student(models: ModelLoader, recompute: bool) -> Any:
     """A frozen copy of --model as it is stored. The trainer moves and casts it."""
     models.unload()
-    model = load_model(models.folder, models.trust_remote_code).requires_grad_(False)
+    model = load_text_model(models.folder, models.trust_remote_code).requires_grad_(False)
     use_split_attention(model)
     if recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -112,28 +113,36 @@ def heal(
     discard_if_damaged(folder)
     if (folder / "plan.json").exists():
         return folder
-    logger.info(f"Healing {name}")
-    adapted = _with_lora(load_student(models, settings.recompute), plan, settings.heal_rank, settings.seed)
-    attend = uncached_attention(plan, models.compute.device)
-    loss = DistillationLoss(adapted.get_base_model(), models.compute, plan.window, attend)
-    loss.as_teacher = adapted.disable_adapter
-    weights = distill(f"heal-{name}", loss, settings.heal_steps, settings.heal_lr, settings.seed, data, run)
-
-    # The model is loaded again, because training has cast its frozen weights.
-    adapted = _with_lora(load_student(models, settings.recompute), plan, settings.heal_rank, settings.seed)
-    model = adapted.get_base_model()
-    model.load_state_dict({key.removeprefix("model."): weight for key, weight in weights.items()}, strict=False)
+    model = _healed(name, plan, settings, models, data, run) if settings.heal_steps else load_student(models, False)
     use_split_attention(model, False)
-    save_model(adapted.merge_and_unload(), data.source.tokenizer, folder)
+    save_model(model, data.source.tokenizer, folder)
+    if settings.granularity == "layer":
+        declare_windows(folder, plan)
     plan.write(folder / "plan.json", share)  # last, so that it marks the folder as whole
     record_checksum(folder)
     return folder
+
+
+def _healed(name: str, plan: Plan, settings: BenchSettings, models: ModelLoader, data: Data, run: Run) -> Any:
+    logger.info(f"Healing {name}")
+    adapted = _with_lora(load_student(models, settings.recompute), plan, settings.heal_rank, settings.seed)
+    attend = uncached_attention(plan, models.compute.device)
+    loss = DistillationLoss(adapted.get_base_model(), models.compute, data.dense, attend)
+    loss.as_teacher = adapted.disable_adapter
+    steps = settings.heal_steps or 0
+    weights = distill(f"heal-{name}", loss, steps, settings.heal_lr, settings.seed, data, run)
+
+    # The model is loaded again, because training has cast its frozen weights.
+    adapted = _with_lora(load_student(models, settings.recompute), plan, settings.heal_rank, settings.seed)
+    named = {key.removeprefix("model."): weight for key, weight in weights.items()}
+    adapted.get_base_model().load_state_dict(named, strict=False)
+    return adapted.merge_and_unload()
 
 
 def _with_lora(model: Any, plan: Plan, rank: int, seed: int) -> Any:
     import peft
 
     torch.manual_seed(seed)
-    layers = "|".join(str(layer) for layer, is_global in enumerate(plan.is_global) if not is_global.all())
+    layers = "|".join(map(str, plan.windowed_layers))
     targets = rf".*\.layers\.({layers})\.self_attn\.\w+_proj"
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets))

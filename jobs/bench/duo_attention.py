@@ -9,10 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jobs.bench.attention import Attend, causal_attention, hidden_states, local_attention, use_split_attention
+from jobs.bench.attention import (
+    Attend,
+    causal_attention,
+    hidden_states,
+    local_attention,
+    uncached_attention,
+    use_split_attention,
+)
 from jobs.bench.data import Data
 from jobs.bench.distillation import DistillationLoss, distill, load_student
 from jobs.bench.model import ModelLoader
+from jobs.bench.plan import Plan
 from jobs.bench.results import checkpointed
 from jobs.bench.settings import BenchSettings
 from shared.logs import track
@@ -25,13 +33,11 @@ _GATE_LR = 0.05
 
 def score_heads(settings: BenchSettings, models: ModelLoader, data: Data, run: Run) -> Tensor:
     def score() -> list[list[float]]:
-        scores = probe_scores(
-            models.load(), data.batch(_PROBE_ROWS, data.length), data.sinks, data.window, settings.seed
-        )
+        scores = probe_scores(models.load(), data.batch(_PROBE_ROWS, data.length), data.dense, settings.seed)
         if settings.scoring == "gates":
             gates = torch.nn.Parameter(torch.ones_like(scores))
             student = load_student(models, settings.recompute)
-            loss = DistillationLoss(student, models.compute, data.window, _gated(gates, data.sinks, data.window), gates)
+            loss = DistillationLoss(student, models.compute, data.dense, _gated(gates, data.dense), gates)
             learnt = distill("gates", loss, settings.gate_steps, _GATE_LR, settings.seed, data, run)["gates"]
             scores = learnt.clamp(0, 1) + 1e-3 * scores  # the probe orders the heads whose gates end alike
         return scores.tolist()
@@ -39,11 +45,13 @@ def score_heads(settings: BenchSettings, models: ModelLoader, data: Data, run: R
     return torch.tensor(checkpointed(run, "scores", score, any_hardware=True))
 
 
-def _gated(gates: Tensor, sinks: int, window: int) -> Attend:
+def _gated(gates: Tensor, dense: Plan) -> Attend:
     """Attention in which each head's output is gate x global + (1 - gate) x local."""
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        local = local_attention(query, key, value, scale, sinks, window)
+        local = local_attention(query, key, value, scale, *dense.ring(layer, key.shape[2]))
+        if layer in dense.native:
+            return local
         gate = gates[layer].to(local.dtype).view(-1, 1, 1, 1)
         return torch.lerp(local, causal_attention(query, key, value, scale), gate)
 
@@ -51,13 +59,14 @@ def _gated(gates: Tensor, sinks: int, window: int) -> Attend:
 
 
 @torch.no_grad()
-def probe_scores(model: Any, rows: Tensor, sinks: int, window: int, seed: int) -> Tensor:
+def probe_scores(model: Any, rows: Tensor, dense: Plan, seed: int) -> Tensor:
     """Put random tokens near the start of each of `rows` [rows, length], and a copy of them at its end.
 
     Within the copy, a head scores its attention outside sinks and window, plus that on the next token to copy.
     """
     use_split_attention(model)
-    length = rows.shape[1]
+    length, sinks, window = rows.shape[1], dense.sinks, dense.window
+    attend_densely = uncached_attention(dense, model.device)
     copied = max(_LEAD + 1, min(136, (length - sinks - window) // 3))
     start = max(sinks, min(length // 10, length - window - 2 * copied))
     key_positions = torch.arange(length, device=model.device)
@@ -70,7 +79,7 @@ def probe_scores(model: Any, rows: Tensor, sinks: int, window: int, seed: int) -
         logits = query[0, :, :, -len(query_positions) :].float() @ key[0, :, None].float().mT * scale
         probs = logits.masked_fill_(key_positions > query_positions, -torch.inf).softmax(-1)
         scores[layer] += (probs * distant).sum(-1).mean((1, 2)) + (probs * next_to_copy).sum(-1).mean(2).amax(1)
-        return causal_attention(query, key, value, scale)
+        return attend_densely(layer, query, key, value, scale)
 
     generator = torch.Generator().manual_seed(seed)
     for ids in track(list(rows.clone()), "Scoring heads"):

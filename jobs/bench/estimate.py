@@ -3,6 +3,7 @@
 from jobs.bench.data import Data
 from jobs.bench.model import head_dim
 from jobs.bench.settings import BenchSettings
+from jobs.bench.tasks import TASKS
 from jobs.bench.timing import prefill_bytes
 from jobs.bench.verify import gate_length
 from shared.model.devices import Compute
@@ -17,16 +18,16 @@ def estimate(settings: BenchSettings, data: Data, compute: Compute) -> Report:
     batch, prefix = max(settings.batch_sizes), max(settings.prefix_lengths)
     weights = empty_model(config, settings.trust_remote_code).num_parameters()
     head = config.vocab_size * config.hidden_size
-    heads = config.num_hidden_layers * config.num_key_value_heads
-    cached = 2 * batch * heads * (prefix + settings.decode_steps) * head_dim(config)
+    cached = 2 * batch * data.dense.slots(prefix + settings.decode_steps) * head_dim(config)
     trains = settings.heal_steps or (settings.scoring == "gates" and not settings.plan)
 
     # Tokens of forward passes: the gate, scoring, healing, quality and the timed prefills.
     plans = len(settings.global_heads or [0])
     timed = (2 + plans) * (settings.warmup + settings.repeats)
-    steps = plans * settings.heal_steps + settings.gate_steps * (settings.scoring == "gates")
-    tokens = 8 * (1 + plans) * gate_length(data.sinks, data.window) + 2 * data.length + 4 * steps * data.train_length
+    steps = plans * (settings.heal_steps or 0) + settings.gate_steps * (settings.scoring == "gates")
+    tokens = 8 * (1 + plans) * gate_length(data.dense) + 2 * data.length + 4 * steps * data.train_length
     tokens += 2 * settings.quality_rows * data.length * (1 + plans * (1 + settings.random_plans))
+    tokens += len(TASKS) * settings.task_rows * sum(settings.task_lengths or [3 * data.length // 2]) * (1 + plans)
     tokens += timed * sum(settings.prefix_lengths) * sum(settings.batch_sizes)
     decoded = timed * len(settings.prefix_lengths) * len(settings.batch_sizes) * settings.decode_steps
 
@@ -35,13 +36,13 @@ def estimate(settings: BenchSettings, data: Data, compute: Compute) -> Report:
         copies = 2 if device == "cpu" else 1  # the second is laid out for decoding
         # The gate is in fp32, on two rows. A GPU upcasts one weight at a time, in a graph's memory too.
         gate = 4 * copies * weights if device == "cpu" else itemsize * weights + 2 * 4 * head
-        gate += 4 * 2 * gate_length(data.sinks, data.window) * config.vocab_size
+        gate += 4 * 2 * gate_length(data.dense) * config.vocab_size
         timing = itemsize * (copies * weights + cached)
         timing += prefill_bytes(config, batch, min(prefix, settings.prefill_chunk or prefix), itemsize)
         layers = 1 if settings.recompute else config.num_hidden_layers
         activations = 2 * prefill_bytes(config, layers, data.train_length, itemsize)
         training = itemsize * weights + activations + 16 * LOGITS_AT_ONCE[device] if trains else 0
-        healed = 2 * weights if settings.heal_steps else 0  # merged on the host, and saved for each plan
+        healed = 2 * weights * settings.writes_models  # merged on the host, and saved for each plan
         memory = LIBRARY_BYTES[device] + max(gate, timing, training)
         return Needs(memory, healed, healed * plans, 2 * weights * tokens, itemsize * weights * decoded)
 

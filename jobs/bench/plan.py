@@ -2,7 +2,8 @@
 
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,7 @@ import torch
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from torch import Tensor
 
+from jobs.bench.model import native_windows
 from shared.errors import InputError
 from shared.files import file_digests, read_text, write_json
 
@@ -23,25 +25,56 @@ class Plan:
     is_global: Tensor  # [layers, KV heads]
     sinks: int
     window: int
+    native: Mapping[int, int] = field(default_factory=dict)  # as `native_windows` gives; none of these is global
 
     @classmethod
-    def from_scores(cls, scores: Tensor, share: float, sinks: int, window: int) -> "Plan":
-        """Keep the best `share` of all heads global, by `scores` [layers, KV heads]. Ties go to the earlier head."""
-        local = math.floor(round((1 - share) * scores.numel(), 6) + 0.5)
-        rank = scores.flatten().argsort(descending=True, stable=True).argsort()
-        return cls(rank.view_as(scores) < scores.numel() - local, sinks, window)
+    def dense(cls, config: Any, sinks: int, window: int) -> "Plan":
+        """The model as it is."""
+        heads = torch.ones(config.num_hidden_layers, config.num_key_value_heads, dtype=torch.bool)
+        plan = cls(heads, sinks, window, native_windows(config))
+        return plan.with_heads(heads[plan.layers])
+
+    @property
+    def layers(self) -> list[int]:
+        """Those with full attention, which are the ones that a plan changes."""
+        return [layer for layer in range(len(self.is_global)) if layer not in self.native]
 
     @property
     def is_dense(self) -> bool:
-        return bool(self.is_global.all())
+        return bool(self.is_global[self.layers].all())
 
-    def shuffled(self, seed: int) -> "Plan":
-        order = torch.randperm(self.is_global.numel(), generator=torch.Generator().manual_seed(seed))
-        return Plan(self.is_global.flatten()[order].view_as(self.is_global), self.sinks, self.window)
+    @property
+    def windowed_layers(self) -> list[int]:
+        return [layer for layer in self.layers if not self.is_global[layer].all()]
+
+    def with_heads(self, flags: Tensor) -> "Plan":
+        """`flags` is [`layers`, KV heads], or [`layers`, 1] for whole layers."""
+        is_global = torch.zeros_like(self.is_global)
+        is_global[self.layers] = flags
+        return replace(self, is_global=is_global)
+
+    def keeping(self, share: float, scores: Tensor, whole_layers: bool = False) -> "Plan":
+        """Keep the best `share` of the heads global, by `scores` [layers, KV heads]. Ties go to the earlier head."""
+        scores = scores[self.layers].sum(1, keepdim=True) if whole_layers else scores[self.layers]
+        local = math.floor(round((1 - share) * scores.numel(), 6) + 0.5)
+        rank = scores.flatten().argsort(descending=True, stable=True).argsort()
+        return self.with_heads(rank.view_as(scores) < scores.numel() - local)
+
+    def shuffled(self, seed: int, whole_layers: bool = False) -> "Plan":
+        flags = self.is_global[self.layers, : 1 if whole_layers else None]
+        order = torch.randperm(flags.numel(), generator=torch.Generator().manual_seed(seed))
+        return self.with_heads(flags.flatten()[order].view_as(flags))
+
+    def ring(self, layer: int, capacity: int) -> tuple[int, int]:
+        """The sinks and the window of a layer's local heads, in a row of `capacity` tokens."""
+        return (0, min(self.native[layer], capacity)) if layer in self.native else (self.sinks, self.window)
 
     def slots(self, capacity: int) -> int:
         """The keys that all heads together cache for a row of `capacity` tokens."""
-        return int(self.is_global.sum()) * capacity + int((~self.is_global).sum()) * (self.sinks + self.window)
+        local = (
+            count * sum(self.ring(layer, capacity)) for layer, count in enumerate((~self.is_global).sum(1).tolist())
+        )
+        return int(self.is_global.sum()) * capacity + sum(local)
 
     def kv_bytes(self, batch: int, capacity: int, head_dim: int, dtype: torch.dtype) -> int:
         return 2 * batch * head_dim * dtype.itemsize * self.slots(capacity)
@@ -112,9 +145,10 @@ def read_ranking(name: str | Path, config: Any) -> Ranking:
         raise InputError(f"{path} has a 0 or 1 for each head. In global_heads, list the numbers of the global ones.")
     flags = torch.tensor([[float(head in heads) for head in range(stored.kv_heads)] for heads in stored.global_heads])
     # The stored share gives the plan its name, unless heads were added or removed since.
-    share = stored.share
-    if share is None or Plan.from_scores(flags, share, 0, 1).is_global.sum() != flags.sum():
-        share = int(flags.sum()) / flags.numel()
+    share, dense = stored.share, Plan.dense(config, 0, 1)
+    planned = flags[dense.layers]
+    if share is None or dense.keeping(share, flags).is_global.sum() != planned.sum():
+        share = int(planned.sum()) / max(1, planned.numel())
     return Ranking(flags, stored.sinks, stored.window, share)
 
 

@@ -56,7 +56,17 @@ def add_table(report: Report, title: str, columns: list[str], rows: list[list[An
     logger.info(report.tables[-1].as_text())
 
 
-def _timing_row(result: Result) -> list[Any]:
+def quality_cost(metrics: dict[str, Any], name: str) -> str:
+    """What a plan costs, in words. It is that of the healed model, if there is one."""
+    variant = f"{name}-healed" if f"{name}-healed" in metrics["quality"] else name
+    own, dense, accuracy = metrics["quality"][variant], metrics["quality"]["dense"], metrics["task_accuracy"]
+    retrieval = f"{own['pass_keys_found']} pass keys of dense's {dense['pass_keys_found']}"
+    if accuracy:
+        retrieval = f"{accuracy[variant]:.0%} of the tasks against dense's {accuracy['dense']:.0%}"
+    return f"{own['perplexity_change']:+.1%} perplexity, {retrieval}"
+
+
+def _timing_row(result: Result, metrics: dict[str, Any]) -> list[Any]:
     def speed(phase: str) -> list[str]:
         key = f"{phase}_tokens_per_second"
         speedup = result.get(f"{phase}_speedup_vs_dense")
@@ -64,16 +74,19 @@ def _timing_row(result: Result) -> list[Any]:
 
     cell = [result["prefix_length"], result["batch_size"], result["variant"]]
     if result["status"] != "ok":
-        return [*cell, result["status"], *[""] * 6]
+        return [*cell, result["status"], *[""] * 8]
     sizes = [human_bytes(result[key]) if result[key] else "" for key in ("persistent_kv_bytes", "peak_memory_bytes")]
-    return [*cell, *speed("prefill"), result["first_cached_token_ms"], *speed("decode"), *sizes]
+    limit, is_plan = result.get("decode_limit_vs_dense"), result["variant"] not in ("stock", "dense")
+    decode = [result["first_cached_token_ms"], *speed("decode"), f"{limit:.2f}x" if limit else ""]
+    return [*cell, *speed("prefill"), *decode, *sizes, quality_cost(metrics, result["variant"]) if is_plan else ""]
 
 
 def report_timing(report: Report, results: list[Result]) -> None:
     """Add the table and the plots of speed, and check the sizes of the caches."""
-    speeds = ["prefill tok/s", "vs dense", "first ms", "decode tok/s", "vs dense"]
-    columns = ["prefix", "batch", "variant", *speeds, "KV", "peak"]
-    add_table(report, "Speed: medians, with half the range", columns, list(map(_timing_row, results)))
+    speeds = ["prefill tok/s", "vs dense", "first ms", "decode tok/s", "vs dense", "limit"]
+    columns = ["prefix", "batch", "variant", *speeds, "KV", "peak", "cost"]
+    rows = [_timing_row(result, report.metrics) for result in results]
+    add_table(report, "Speed: medians, with half the range", columns, rows)
     timed = [result for result in results if result["status"] == "ok"]
     for key, title in _SPEEDS.items():
         for batch in sorted({each["batch_size"] for each in timed}):
@@ -88,7 +101,8 @@ def report_timing(report: Report, results: list[Result]) -> None:
         where = f"at {cell['batch_size']} x {cell['prefix_length']:,} tokens"
         if name not in ("stock", "dense"):
             report.figures.append(Figure(f"KV cache of {name}", size, "bytes", dense[0], where))
-            report.figures.append(Figure(f"decoding speed of {name}", speed, "tokens/s", dense[1], where))
+            cost = quality_cost(report.metrics, name)
+            report.figures.append(Figure(f"decoding speed of {name}", speed, "tokens/s", dense[1], f"{where}; {cost}"))
     report.metrics |= {"results": len(results), "results_out_of_memory": len(results) - len(timed)}
     wrong = sum(each["persistent_kv_bytes"] != each["formula_kv_bytes"] for each in timed if each["variant"] != "stock")
     report.checks.append(Check.at_most("kv_bytes", wrong, 0, "caches whose real storage differs from the formula"))

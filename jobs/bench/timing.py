@@ -49,12 +49,23 @@ class _StockDecoder:
     step = prefill
 
     def kv_bytes(self) -> int:
-        return storage_bytes([each for layer in self.cache.layers for each in (layer.keys, layer.values)])
+        return storage_bytes(
+            [each for layer in self.cache.layers if hasattr(layer, "keys") for each in (layer.keys, layer.values)]
+        )
 
 
 def prefill_bytes(config: Any, batch: int, tokens: int, itemsize: int) -> int:
     """About what one layer's activations take."""
     return int(itemsize * batch * tokens * (3 * config.intermediate_size + 6 * config.hidden_size))
+
+
+def step_weight_bytes(model: Any, batch: int) -> float:
+    """The bytes of weights that a decode step reads: the head, and the layers with their likely experts."""
+    total = float(model.lm_head.weight.nbytes)
+    for name, weight in model.model.layers.named_parameters():
+        unused = (1 - model.config.num_experts_per_tok / len(weight)) ** batch if ".experts." in name else 0
+        total += (1 - unused) * weight.nbytes
+    return total
 
 
 def _clock(device: torch.device) -> float:
@@ -147,6 +158,9 @@ def time_cell(model: Any, plans: dict[str, Plan], ids: Tensor, settings: BenchSe
     for name, other in itertools.product(runs, runs.keys() & {"dense", "stock"}):
         for ratio, key in _RATIOS.items():
             results[name][f"{ratio}_vs_{other}"] = results[name][key] / results[other][key]
+    weights = step_weight_bytes(model, batch)
+    for name in runs.keys() & plans.keys():
+        results[name]["decode_limit_vs_dense"] = (weights + formula["dense"]) / (weights + formula[name])
     return list(results.values())
 
 
@@ -161,7 +175,7 @@ def _summary(runs: list[Result]) -> Result:
 def sweep(plans: dict[str, Plan], settings: BenchSettings, models: ModelLoader, data: Data, run: Run) -> list[Result]:
     """The results of every cell. Each is logged and checkpointed as soon as it is timed."""
     conditions = {"model": data.source.name, "hardware": run.hardware, "graphs": settings.graphs}
-    conditions |= {"sinks": data.sinks, "window": data.window, "prefill_chunk": settings.prefill_chunk}
+    conditions |= {"sinks": data.dense.sinks, "window": data.dense.window, "prefill_chunk": settings.prefill_chunk}
     results: list[Result] = []
 
     def measure(prefix: int, batch: int) -> list[Result]:

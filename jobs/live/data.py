@@ -1,4 +1,4 @@
-"""What live trains on, which is --data and the files that appear in --watch, and the guard set."""
+"""What live trains on, which is --data and the files that appear in --watch, and the rows that hold and test it."""
 
 import itertools
 import time
@@ -12,7 +12,7 @@ from shared.data.encoder import Encoder, truncate
 from shared.data.examples import Example, ExampleFile, batch_indices
 from shared.data.records import SUFFIXES
 from shared.data.rows import Row, RowCounts
-from shared.data.sources import Source, find_source_or_sample
+from shared.data.sources import SAMPLES, Source, find_input, find_source_or_sample
 from shared.data.split import encode_rows, index_rows
 from shared.data.store import RowStore
 from shared.data.template import TemplateOptions
@@ -24,6 +24,7 @@ from shared.run.record import ROLLBACK
 
 DATA = "--data"
 _POLL_SECONDS = 1
+_MOST_QUESTIONS = 200
 _ROOM_IN_CONTEXT = 8  # the engines refuse a request that fills theirs
 
 
@@ -60,10 +61,7 @@ class Data:
         job.row_counts[DATA] = RowCounts()  # reported first, and also with --watch alone
         source = find_source_or_sample(job.spec, "eval_data", "guard.jsonl")
         self._guard_rows = job.read_rows("--eval-data", source, settings.columns if settings.eval_data else {})
-        self.guard = list(itertools.islice(self._examples(self._guard_rows), settings.eval_rows))
-        if not self.guard:
-            raise InputError(f"{source.name} has no row with an answer. {'; '.join(self._guard_rows.counts.lines())}.")
-        self._guard_rows.counts.check("--eval-data", settings.max_unusable)
+        self.guard = self._first(self._guard_rows, "--eval-data", settings.eval_rows)
 
         if settings.watch and not Path(settings.watch).expanduser().is_dir():
             raise InputError(f"--watch {settings.watch} is not a folder. Make it first.")
@@ -71,6 +69,33 @@ class Data:
         if settings.data or not settings.watch:
             self.train = self._read(find_source_or_sample(job.spec, "data", "facts.jsonl"), key=DATA, label=DATA)
         self.longest = int(self.train.examples.lengths().max()) if self.train else settings.max_length
+
+        self.kl: list[Example] = []
+        if settings.kl_weight:
+            store = job.read_rows("--kl-data", self._kl_source(), settings.columns if settings.kl_data else {})
+            store.exclude(self._guard_rows)
+            updates = settings.total_steps(len(self.train.examples)) if self.train and not settings.watch else None
+            self.kl = self._first(store, "--kl-data", min(settings.kl_rows, updates or settings.kl_rows))
+        self.questions: list[Example] = []
+        if settings.recall_data or not (settings.data or settings.watch):
+            source = find_source_or_sample(job.spec, "recall_data", "facts-reworded.jsonl").prompted(settings)
+            store = job.read_rows("--recall-data", source, settings.columns if settings.recall_data else {})
+            self.questions = self._first(store, "--recall-data", _MOST_QUESTIONS)
+
+    def _kl_source(self) -> Source:
+        if self._job.settings.kl_data:
+            return find_input(self._job.spec, "kl_data")
+        rows = "".join(path.read_text("utf-8") for path in sorted(SAMPLES.glob("domain-*.jsonl")))
+        path = self._job.scratch / "domains.jsonl"
+        path.write_text(self._job.spec.built_in.text("kl_data", ".jsonl", rows), "utf-8")
+        return Source(path.name, (path,))
+
+    def _first(self, store: RowStore, label: str, count: int) -> list[Example]:
+        examples = list(itertools.islice(self._examples(store), count))
+        if not examples:
+            raise InputError(f"{label} has no row with an answer. {'; '.join(store.counts.lines())}.")
+        store.counts.check(label, self._job.settings.max_unusable)
+        return examples
 
     def _encode(self, row: Row, counts: RowCounts) -> list[Example]:
         return truncate(self._encoder.answered(row, self._max_length, counts), self._max_length, row, counts)
@@ -138,7 +163,7 @@ class Data:
                 f"{next(iter(self.unreadable.values()))}\nMend or remove them, and the same command goes on."
             )
         others = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-        watched_and_read = self._job.row_counts.keys() - {DATA, "--eval-data"}
+        watched_and_read = self._job.row_counts.keys() - {DATA, "--eval-data", "--kl-data", "--recall-data"}
         if others and not (files or watched_and_read or self.train):
             raise InputError(
                 f"--watch {folder} holds {others[0]}, and nothing to learn from. "

@@ -7,7 +7,7 @@ import torch
 
 from jobs.live.apollo import Apollo
 from jobs.live.data import Data
-from jobs.live.model import SharedModel
+from jobs.live.gradients import LOGITS_AT_ONCE, SharedModel
 from jobs.live.settings import LiveSettings
 from jobs.live.snapshots import digest
 from shared.data.examples import Example
@@ -25,22 +25,23 @@ _USUAL_SHARE, _ENGINE_OVERHEAD = 0.4, 1.15  # of a GPU, and of the weights: with
 
 def estimate(settings: LiveSettings, source: ModelSource, data: Data, compute: Compute) -> Report:
     """Log and return the needs. It reads no weights, and counts no watched file."""
-    config, longest = source.config, data.longest
+    config, longest = source.config, max([data.longest, *(len(example.ids) for example in data.kl)])
     model = empty_model(config, settings.trust_remote_code)
     lengths = data.train.examples.lengths() if data.train else np.array([longest])
     guard = sum(len(example.ids) for example in data.guard)
+    kl = max((len(example.ids) for example in data.kl), default=0)
     # In forward passes: an update's gradient, and its batch and the guard set in the trainer and in the server.
-    tokens = settings.total_steps(len(lengths)) * (5 * settings.batch_size * float(lengths.mean()) + 2 * guard)
+    tokens = settings.total_steps(len(lengths)) * (5 * settings.batch_size * float(lengths.mean()) + 3 * kl + 2 * guard)
     weights = (4 if settings.dtype == "fp32" else 2) * model.num_parameters()
-    state = Apollo(dict(model.named_parameters()), settings.optimizer, settings.rank, settings.lr, settings.seed).nbytes
+    state = Apollo(dict(model.named_parameters()), settings).nbytes
 
     def needs(where: Compute) -> Needs:
         layer = 4 * where.dtype.itemsize * (config.intermediate_size + 3 * config.hidden_size)
-        head = 10 * model.lm_head.weight.numel()  # its gradient is gathered and scaled in fp32
+        embedding = weights // model.num_parameters() * model.lm_head.weight.numel()  # autograd's own gradient of it
+        logits = 16 * min(longest * config.vocab_size, LOGITS_AT_ONCE[where.device.type])
         upcast = 12 * config.hidden_size * config.intermediate_size  # a matrix, its gradient and its step, in fp32
-        gradients = weights * (2 if where.device.type == "cpu" else 1)  # glibc holds on to about as much again
         activations = longest * layer * config.num_hidden_layers
-        memory = LIBRARY_BYTES[where.device.type] + gradients + state + head + upcast + activations
+        memory = LIBRARY_BYTES[where.device.type] + weights + state + max(embedding, logits) + upcast + activations
         disk = 3 * (weights + state) + _TOKEN_BYTES * int(lengths.sum())
         streamed = 40 * weights * settings.total_steps(len(lengths))  # by the optimiser, and in the checks' decoding
         return Needs(memory, _HOST_BYTES, disk, 2 * model.num_parameters() * tokens, streamed)

@@ -3,22 +3,28 @@
 import shlex
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from jobs.live import verify
 from jobs.live.data import Data, check_has_data
 from jobs.live.estimate import check_first_gradient, engine_share, estimate, why_no_engine
-from jobs.live.model import SharedModel, check_architecture, model_on, save_served
+from jobs.live.gradients import Reference, SharedModel
+from jobs.live.model import check_architecture, model_on, save_served
 from jobs.live.served import Served, attach, check_earlier_run, check_same_model, check_served_dtype, start
 from jobs.live.settings import MODEL, OPTIMIZER, LiveSettings
 from jobs.live.smoke import run_without_engine
+from jobs.live.snapshots import WEIGHTS, open_part
 from jobs.live.updates import UpdateLoop
+from shared.data.sources import data_digests
 from shared.engines.client import api_key
 from shared.engines.install import find_python, require_python
 from shared.errors import InputError
 from shared.evaluation.commands import next_commands
 from shared.job import Job, start_job
-from shared.logs import logger
+from shared.logs import logger, track
+from shared.model.devices import free_memory
 from shared.model.stock import check_against_stock
 from shared.model.weights import open_weights
 from shared.run.identity import path_digests
@@ -45,7 +51,8 @@ def run(settings: LiveSettings) -> int:
                 return 0
             if "model" not in settings.model_fields_set:
                 settings = settings.model_copy(update={"model": served.shared.manifest["model"]})
-        inputs = {} if settings.optimizer_state == "none" else {"optimizer_state": path_digests}
+        inputs: dict[str, Any] = dict.fromkeys(("kl_data", "recall_data"), partial(data_digests, held_out=True))
+        inputs |= {} if settings.optimizer_state == "none" else {"optimizer_state": path_digests}
         with start_job("live", settings, inputs, device=str(served.shared.device) if served else None) as job:
             return _run_job(job, served)
 
@@ -102,6 +109,19 @@ def _run_job(job: Job[LiveSettings], served: Served | None) -> int:
     return _train(job, data, UpdateLoop(served, model, checks, settings, run))
 
 
+def _references(job: Job[LiveSettings], data: Data, loop: UpdateLoop) -> list[Reference]:
+    """What the run's first weights predict on the rows of the KL term. On a GPU they borrow the gradients' room."""
+    if not data.kl:
+        return []
+    first = open_part(loop.run.folder / ROLLBACK, WEIGHTS, loop.shared.tensors)
+    tensors = {name: tensor.to(job.compute.device) for name, tensor in first.items()}
+    model = SharedModel(model_on(tensors, job.source.config, job.settings.trust_remote_code), job.compute, False)
+    references = [model.reference(example) for example in track(data.kl, "Reading the rows of the KL term")]
+    del model, tensors
+    free_memory()
+    return references
+
+
 def _train(job: Job[LiveSettings], data: Data, loop: UpdateLoop) -> int:
     settings, served, run, parameters = job.settings, loop.served, loop.run, loop.model.parameters
     report = Report()
@@ -115,7 +135,9 @@ def _train(job: Job[LiveSettings], data: Data, loop: UpdateLoop) -> int:
         if not report.passed:
             report.notes.append("The server and the trainer differed before any update, so nothing was written.")
             return job.finish(report)
-        loop.begin(job.source.folder, logprob_gap=report.checks[0].value)
+        recall = verify.recall(served.engine, data.questions, job.source, settings.sample_tokens)
+        loop.begin(job.source.folder, logprob_gap=report.checks[0].value, recall=recall)
+    loop.references = _references(job, data, loop)
     loop.checks.plant_probe()
 
     # Train on --data and then on each watched file, until an update fails a check.
@@ -137,6 +159,9 @@ def _train(job: Job[LiveSettings], data: Data, loop: UpdateLoop) -> int:
         report.checks.append(verify.check_learnt(report.metrics))
         if not report.passed:
             served.roll_back(run.folder)
+    if report.passed and data.questions:
+        recall = verify.recall(served.engine, data.questions, job.source, settings.sample_tokens)
+        report.metrics |= {"recall_before": loop.progress.start.get("recall"), "recall_after": recall}
     verify.add_updates(report, run, loop.progress.updates, loop.progress.start)
     verify.add_changed_weights(report, served.shared.tensors, run.folder / ROLLBACK)
     report.metrics["weight_version"] = served.shared.state.version or "default"

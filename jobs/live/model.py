@@ -1,28 +1,21 @@
-"""The trainer's transformers model, whose parameters are views of the engine's memory: building, running, saving."""
+"""The trainer's transformers model, whose parameters are views of the engine's memory: building and saving it."""
 
 import json
 import re
 import shutil
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import DynamicCache
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from shared.data.examples import Example
 from shared.errors import InputError
 from shared.files import read_json_or_empty, remove, write_json
-from shared.model.devices import Compute, upload
 from shared.model.families import require_feature
 from shared.model.loading import ModelSource, empty_model, load_config
-from shared.model.losses import cross_entropy, logit_chunks
-from shared.model.stock import Activations
-from shared.model.tuning import compile_modules, tokenwise_modules
 from shared.model.weights import open_weights
 
 _FUSED = {
@@ -107,92 +100,6 @@ def model_on(tensors: Mapping[str, Tensor], config: Any, trust_remote_code: bool
     with parameters[_EMBEDDING].device:  # its buffers were made without memory too
         model.model.rotary_emb = type(model.model.rotary_emb)(config)
     return model.eval()
-
-
-class _UpcastLinear(torch.autograd.Function):
-    """x [..., in] times a 16-bit weight [out, in], in fp32. Autograd would keep the upcast weight; this does not."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return x @ weight.float().T
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        return grad_output @ weight.float(), (grad_output.flatten(0, -2).T @ x.flatten(0, -2)).to(weight.dtype)
-
-
-def _upcast_linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    product = _UpcastLinear.apply(x.float(), layer.weight)
-    return product if layer.bias is None else product + layer.bias
-
-
-class _ContextCache(DynamicCache):  # type: ignore[misc]
-    """A cache that, once frozen, no longer overwrites its recurrent states, which the backward pass needs."""
-
-    frozen = False
-
-    def update_recurrent_state(self, states: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        return states if self.frozen else super().update_recurrent_state(states, *arguments, **options)
-
-
-class SharedModel:
-    """Gradients and log-probabilities on the served weights."""
-
-    def __init__(self, module: Any, compute: Compute, train_context: bool) -> None:
-        self.module, self._device, self._train_context = module, compute.device, train_context
-        self.parameters: dict[str, nn.Parameter] = dict(module.named_parameters())
-        if compute.dtype == torch.float32:
-            module.model.embed_tokens.register_forward_hook(lambda _, __, output: output.float())
-            for layer in module.modules():
-                if isinstance(layer, nn.Linear) and layer.weight.dtype != torch.float32:
-                    vars(layer)["forward"] = partial(_upcast_linear, layer)
-        compile_modules(tokenwise_modules(module), compute.device)
-
-    def _answer_states(self, example: Example, frozen: int) -> tuple[Tensor, Tensor]:
-        """The answer's hidden states [answer, hidden] and labels [answer]. `frozen` tokens run without gradients."""
-        ids = upload(torch.tensor([example.ids]), self._device)
-        cache = _ContextCache(config=self.module.config) if frozen else None
-        if cache is not None:
-            with torch.no_grad():
-                self.module.model(input_ids=ids[:, :frozen], past_key_values=cache, use_cache=True)
-            cache.frozen = True
-        hidden = self.module.model(input_ids=ids[:, frozen:-1], past_key_values=cache, use_cache=bool(frozen))
-        positions = upload(torch.tensor(example.is_answer[frozen + 1 :]).nonzero()[:, 0], self._device)
-        return hidden.last_hidden_state[0, positions], ids[0, frozen + 1 :][positions]
-
-    def activations(self, ids: Tensor) -> Activations:
-        """Of one row [tokens], by the modules that training calls."""
-        hidden = self.module.model(input_ids=ids[None], use_cache=False).last_hidden_state[0]
-        return Activations(self.module.model.embed_tokens(ids), hidden, self.module.lm_head(hidden))
-
-    def backward(self, batch: list[Example]) -> tuple[float, float]:
-        """Compute the gradients of the mean loss over the answer tokens. Returns that loss and the gradient norm."""
-        self.module.zero_grad()
-        tokens = sum(example.trained_tokens for example in batch)
-        total = torch.zeros((), device=self._device)
-        for example in batch:
-            # The context's last token predicts the answer's first. A pass of one token would take the
-            # decoding kernels of linear attention, which write in place.
-            frozen = 0 if self._train_context else max(0, min(len(example.prompt) - 1, len(example.ids) - 3))
-            hidden, labels = self._answer_states(example, frozen)
-            loss = cross_entropy(hidden, self.module.lm_head.weight, labels) / tokens
-            loss.backward()
-            total += loss.detach()
-        gradients = [each.grad for each in self.parameters.values() if each.grad is not None]
-        mean, norm = torch.stack([total, nn.utils.get_total_norm(gradients).to(total)]).tolist()
-        return mean, norm
-
-    @torch.no_grad()
-    def logprobs(self, example: Example) -> list[float]:
-        """The log-probability of each answer token."""
-        hidden, labels = self._answer_states(example, 0)
-        losses = [
-            nn.functional.cross_entropy(self.module.lm_head(hidden[chunk]).float(), labels[chunk], reduction="none")
-            for chunk in logit_chunks(len(hidden), self.module.lm_head.weight, 2**25)
-        ]
-        return (-torch.cat(losses)).tolist()
 
 
 def _own_files(source: ModelSource) -> set[Path]:

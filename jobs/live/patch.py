@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from jobs.live.apollo import WEIGHTS_AT_ONCE, Apollo
-from shared.training.rounding import StochasticRounding
+from shared.model.tuning import Tuned, compiled
+from shared.training.rounding import RoundingNoise, round_stochastically
 
 _BITS = {torch.bfloat16: torch.int16, torch.float32: torch.int32}
 
@@ -47,14 +48,24 @@ class Patch:
             self.applied -= 1
 
 
+def _flips(weight: Tensor, direction: Tensor, factor: Tensor, noise: Tensor) -> Tensor:
+    """The bits in which `weight` differs from itself less `direction` x `factor`."""
+    new = weight.to(torch.float32, copy=True).addcmul_(direction.float(), factor, value=-1)
+    if weight.dtype == torch.bfloat16:
+        new = round_stochastically(new, noise)
+    return new.view(_BITS[weight.dtype]).bitwise_xor_(weight.view(_BITS[weight.dtype]))
+
+
+_FLIPS = Tuned("fused optimiser", _flips, compiled(_flips))
+
+
 @torch.no_grad()
 def make_patch(parameters: dict[str, torch.nn.Parameter], optimizer: Apollo) -> Patch:
     """Take an optimiser step into a patch. It uses up the gradients, and writes no weight."""
     optimizer.state["steps"] += 1
     device = next(iter(parameters.values())).device
     size = max(WEIGHTS_AT_ONCE[device.type], *(math.prod(each.shape[1:]) for each in parameters.values()))
-    rounding = StochasticRounding(size, optimizer.seed * 1_000_003 + optimizer.steps, device)
-    buffers = torch.empty(2, size, device=device)
+    noise = RoundingNoise(size, optimizer.seed * 1_000_003 + optimizer.steps, device)
     patch = Patch()
     for name, parameter in parameters.items():
         gradient = parameter.grad
@@ -64,14 +75,8 @@ def make_patch(parameters: dict[str, torch.nn.Parameter], optimizer: Apollo) -> 
         directions, factors = optimizer.update(name, gradient)
         bits = _BITS[parameter.dtype]
         rows = size // math.prod(parameter.shape[1:])
-        tensors = parameter.detach(), gradient, directions, factors.expand_as(gradient)
+        tensors = parameter.detach(), gradient.view(bits), directions, factors.expand_as(gradient)
         for served, out, direction, factor in zip(*(each.split(rows) for each in tensors), strict=True):
-            new, upcast = (each[: served.numel()].view_as(served) for each in buffers)
-            new.copy_(served).addcmul_(upcast.copy_(direction), factor, value=-1)
-            if served.dtype == torch.bfloat16:
-                rounding(new, out=out)
-            else:
-                out.copy_(new)
-            patch.chunks.append((served.view(bits), out.view(bits).bitwise_xor_(served.view(bits))))
+            patch.chunks.append((served.view(bits), out.copy_(_FLIPS(served, direction, factor, noise.like(served)))))
         patch.flips[parameter] = gradient.view(bits)
     return patch

@@ -21,10 +21,10 @@ class LiveSettings(EngineSettings):
     FREE_TO_CHANGE = (*EngineSettings.FREE_TO_CHANGE, *_PLACES, *_SERVING, "idle_minutes", "save_minutes")
     PLACES = (*EngineSettings.PLACES, *_PLACES)
     MOVABLE = ("watch",)
-    SMOKE = {"max_steps": 2, "lr": 1e-3, "rank": 16, "eval_rows": 2, "samples": 1, "sample_tokens": 4}
+    SMOKE = {"max_steps": 2, "lr": 1e-3, "rank": 16, "eval_rows": 2, "kl_rows": 2, "samples": 1, "sample_tokens": 4}
 
     eval_data: str | None = Field(None, min_length=1)
-    """The guard set: rows on which the loss must not rise. Default: four built-in rows. No part of --data is used."""
+    """The guard set: rows on which the loss must not rise. Default: built-in rows, and no part of --data."""
     engine: Annotated[Literal["auto", "sglang", "vllm"], AnyCase] = "auto"
     """The engine to start, without --server. auto is SGLang, unless only vLLM is installed."""
     keep_serving: bool = False
@@ -54,6 +54,8 @@ class LiveSettings(EngineSettings):
     """apollo scales each channel; apollo-mini has rank 1 and scales whole matrices, with next to no state."""
     rank: int = Field(64, ge=1, le=4096)
     """The rank of apollo's projection. A tensor with a side no longer than this gets AdamW."""
+    projection: Annotated[Literal["sketch", "gaussian"], AnyCase] = "sketch"
+    """Its kind. gaussian is the paper's, and slower."""
     lr: float = Field(1e-4, gt=0, le=1e3)
     """The learning rate. It is constant."""
     optimizer_state: str | None = Field(None, min_length=1)
@@ -61,12 +63,21 @@ class LiveSettings(EngineSettings):
     save_minutes: float = Field(5, ge=0)
     """Minutes between checkpoints. Recovery after a kill goes back to the last one."""
 
-    eval_rows: int = Field(4, ge=1)
+    kl_weight: float = Field(2.0, ge=0, le=1e3)
+    """The weight in the loss of the KL from the model that the run began with, against forgetting; 0 is none."""
+    kl_data: str | None = Field(None, min_length=1)
+    """Rows like your traffic, on whose answers that KL is taken, one in each update. Default: built-in rows."""
+    kl_rows: int = Field(24, ge=1)
+    """The most examples to take from those."""
+
+    eval_rows: int = Field(12, ge=1)
     """Examples taken from the guard set. The trainer scores them before each update, and the server after it."""
     max_regression: float = Field(0.2, ge=0)
     """How far the guard loss may rise above where it began, in nats per token."""
     max_gap: float = Field(0.15, gt=0)
     """How far the server's log-probabilities may lie from the trainer's, on average."""
+    recall_data: str | None = Field(None, min_length=1)
+    """Reworded questions with short answers, which are not trained. The server is asked them before and after."""
     samples: int = Field(3, ge=0, le=1000)
     """Prompts of --data, and of each watched file, that the server answers before and after training on it."""
     sample_tokens: int = Field(40, ge=1, le=2**16)

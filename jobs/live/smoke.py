@@ -10,7 +10,8 @@ import torch
 
 from jobs.live.apollo import Apollo
 from jobs.live.data import TrainingFile
-from jobs.live.model import SharedModel, model_on, save_served
+from jobs.live.gradients import SharedModel
+from jobs.live.model import model_on, save_served
 from jobs.live.patch import make_patch
 from jobs.live.plugin.strop_export import export
 from jobs.live.settings import LiveSettings
@@ -27,7 +28,7 @@ def run_without_engine(job: Job[LiveSettings], file: TrainingFile, model_folder:
     settings, source = job.settings, job.source
     with second_process(source.folder, job.compute.device, job.scratch / "share") as (shared, served_digest):
         model = SharedModel(model_on(shared.tensors, source.config, False), job.compute, settings.train_context)
-        optimizer = Apollo(model.parameters, settings.optimizer, settings.rank, settings.lr, settings.seed)
+        optimizer = Apollo(model.parameters, settings)
         batch = file.batch(0, settings.batch_size, settings.seed)
         before = served_digest()
         loss_before, _ = model.backward(batch)

@@ -9,7 +9,7 @@ from typing import Any
 
 from jobs.live.apollo import Apollo
 from jobs.live.data import DATA, TrainingFile
-from jobs.live.model import SharedModel
+from jobs.live.gradients import Reference, SharedModel
 from jobs.live.patch import Patch, make_patch
 from jobs.live.served import Served
 from jobs.live.settings import OPTIMIZER, LiveSettings
@@ -44,7 +44,8 @@ class UpdateLoop:
     ) -> None:
         self.served, self.model, self.checks, self.settings, self.run = served, model, checks, settings, run
         self.shared = served.shared
-        self.optimizer = Apollo(model.parameters, settings.optimizer, settings.rank, settings.lr, settings.seed)
+        self.optimizer = Apollo(model.parameters, settings)
+        self.references: list[Reference] = []  # for the KL term
         self.progress = Progress(f"strop-{secrets.token_hex(4)}-")
         self._first_snapshot = self._last_snapshot = (run.folder / ROLLBACK).absolute()
         self._saved_at = time.monotonic()
@@ -83,11 +84,11 @@ class UpdateLoop:
             )
         return False
 
-    def begin(self, model_folder: Path, logprob_gap: float | None) -> None:
+    def begin(self, model_folder: Path, **figures: Any) -> None:
         """Measure the guard loss, load an earlier run's optimiser if there is one, and save the snapshot to undo to."""
         self.progress.start["guard_loss"] = mean_loss(self.served.engine, self.checks.guard)
         self.progress.start["trainer_guard_loss"] = mean_loss(self.model, self.checks.guard)
-        self.progress.start["logprob_gap"] = logprob_gap
+        self.progress.start |= figures
         beside_model = model_folder.parent / OPTIMIZER
         notes = read_notes(beside_model)
         if notes and self.shared.state == EngineState():
@@ -137,7 +138,8 @@ class UpdateLoop:
     def _update(self, batch: list[Example]) -> bool:
         """Compute, check and serve one update. Returns whether it was accepted."""
         start = self.progress.start
-        loss, norm = self.model.backward(batch)
+        reference = self.references[self.progress.updates % len(self.references)] if self.references else None
+        loss, norm = self.model.backward(batch, reference, self.settings.kl_weight)
         finite = math.isfinite(loss + norm)
         detail = "loss and gradients stayed finite" if finite else "a gradient was not finite, and nothing was written"
         if not self._record([Check.that("finite", finite, detail)]):

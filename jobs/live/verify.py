@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 
 from jobs.live.engines import Engine
-from jobs.live.model import SharedModel, plain_name
+from jobs.live.gradients import SharedModel
+from jobs.live.model import plain_name
 from jobs.live.patch import Patch
 from jobs.live.snapshots import WEIGHTS, open_part
 from shared.data.encoder import decode
 from shared.data.examples import Example, ExampleFile
 from shared.errors import InputError
-from shared.model.loading import load_model
+from shared.model.loading import ModelSource, load_model
 from shared.run.plots import Plot
 from shared.run.report import Check, Report, Table
 from shared.run.run import Run
@@ -109,6 +110,22 @@ def observe(engine: Engine, examples: ExampleFile, samples: int, sample_tokens: 
     return {"loss": mean_loss(engine, first[:_SCORED_EXAMPLES]), "prompts": prompts, "replies": replies}
 
 
+def holds_answer(reply: str, answer: str) -> bool:
+    """Whether the answer's words stand together in the reply, whatever their case and punctuation."""
+    reply, answer = (" ".join(re.findall(r"[a-z0-9]+|\w", text.casefold())) for text in (reply, answer))
+    return bool(answer) and f" {answer} " in f" {reply} "
+
+
+def recall(engine: Engine, questions: list[Example], source: ModelSource, sample_tokens: int) -> float | None:
+    """The share of the questions whose answer is in the server's greedy reply."""
+
+    def text(ids: list[int]) -> str:
+        return decode(source.tokenizer, list(takewhile(lambda token: token not in source.stop_ids, ids)))
+
+    replies = ((engine.generate(each.prompt, sample_tokens).ids, each.first_answer) for each in questions)
+    return fmean(holds_answer(text(reply), text(answer)) for reply, answer in replies) if questions else None
+
+
 def add_observations(report: Report, observed: Iterable[dict[str, Any]], tokenizer: Any) -> None:
     """Report each file's results of `observe` from before and after training, and the mean losses over the files."""
     files = [(each["name"], each["before"], each["after"]) for each in observed if "after" in each]
@@ -181,6 +198,7 @@ def add_figures(report: Report) -> None:
     report.add_figure(
         "server's loss on the examples", "server_loss_after", "nats a token", {"before": "server_loss_before"}
     )
+    report.add_figure("recall on reworded questions", "recall_after", "%", {"before": "recall_before"})
     report.add_figure("loss on the guard set", "guard_loss_after", "nats a token", {"before": "guard_loss_before"})
     report.add_figure("gap between server and trainer", "logprob_gap", "nats a token")
     report.add_figure("training", "updates", "updates")

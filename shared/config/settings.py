@@ -218,6 +218,10 @@ class JobSettings(BaseSettings):
         """Whether the same command goes on with the run that has ended with this report."""
         return False
 
+    def engines_to_start(self) -> list[str]:
+        """The serving engines that Make installs before the job runs."""
+        return []
+
     def recorded(self) -> dict[str, Any]:
         """What settings.yaml holds: all but the settings that say what to do with the run folder and the log."""
         left_out = {"out", "overwrite", "keep_passed", "dry_run", "for_gpu", "report_to", "verbose", "quiet"}

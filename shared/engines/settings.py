@@ -73,7 +73,3 @@ class EngineSettings(ServerSettings):
         if check_arguments(self.engine_args, "--engine-args") and self.server:
             raise ValueError("--engine-args is for an engine that the job starts. Leave out that or --server.")
         return self
-
-    def engines_to_start(self) -> list[str]:
-        """Those that Make installs before the job runs."""
-        raise NotImplementedError

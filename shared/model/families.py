@@ -28,6 +28,7 @@ _NOT_IN_LLAMA_CPP: dict[str, Any] = {"drafter_in": ("SGLang", "vLLM"), "no_draft
 FAMILIES = {  # by model_type
     "llama": Family(**_ATTENTION_ONLY, gguf=True, live=True, split_cache=True, **_DRAFTS),
     "mistral": Family(**_ATTENTION_ONLY, gguf=True, split_cache=True, **_DRAFTS),
+    "ministral": Family(split_cache=True),  # a mistral with layer_types
     "phi3": Family(**_ATTENTION_ONLY, gguf=True, split_cache=True, **_NOT_IN_LLAMA_CPP),
     "qwen2": Family(
         **_ATTENTION_ONLY,
@@ -38,18 +39,19 @@ FAMILIES = {  # by model_type
         no_drafter_in=("SGLang", "llama.cpp"),
     ),
     "qwen3": Family(**_ATTENTION_ONLY, gguf=True, live=True, split_cache=True, **_DRAFTS),
-    "qwen3_5_text": Family(plain_head=True, gguf=True, live=True, **_DRAFTS),
+    "qwen3_5_text": Family(plain_head=True, gguf=True, live=True, split_cache=True, **_DRAFTS),
     "smollm3": Family(**_ATTENTION_ONLY),
     "gemma4_text": Family(**_DRAFTS),
-    "gemma3_text": Family(**_ATTENTION_ONLY, gguf=True, no_drafter_in=DRAFTER_ENGINES),
-    **dict.fromkeys(("gpt_neox", "mixtral"), Family(**_ATTENTION_ONLY, gguf=True)),
+    "gemma3_text": Family(**_ATTENTION_ONLY, gguf=True, split_cache=True, no_drafter_in=DRAFTER_ENGINES),
+    "gpt_neox": Family(**_ATTENTION_ONLY, gguf=True),
+    "mixtral": Family(**_ATTENTION_ONLY, gguf=True, split_cache=True),
     "granite": Family(divides_logits=True, packs=True, gguf=True, drafter_in=("vLLM", "llama.cpp")),
     "granitemoehybrid": Family(divides_logits=True, packs=True, gguf=True, drafter_in=("llama.cpp",)),
     "granitemoe": Family(divides_logits=True, packs=True, drafter_in=("vLLM", "llama.cpp")),
     "phi": Family(gguf=True),
-    "qwen3_moe": Family(**_ATTENTION_ONLY, gguf=True, **_DRAFTS),
-    **dict.fromkeys(("olmoe", "qwen2_moe"), Family(**_ATTENTION_ONLY)),
-    "qwen3_5_moe_text": Family(plain_head=True, **_DRAFTS),
+    "qwen3_moe": Family(**_ATTENTION_ONLY, gguf=True, split_cache=True, **_DRAFTS),
+    **dict.fromkeys(("olmoe", "qwen2_moe"), Family(**_ATTENTION_ONLY, split_cache=True)),
+    "qwen3_5_moe_text": Family(plain_head=True, split_cache=True, **_DRAFTS),
     **dict.fromkeys(("gpt_oss", "qwen3_next"), Family(**_DRAFTS)),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3"), Family(**_NOT_IN_LLAMA_CPP)),  # and Kimi K2
     "lfm2": Family(drafter_in=("SGLang", "llama.cpp"), no_drafter_in=("vLLM",)),

@@ -44,18 +44,27 @@ class Map:
     x_label: str
     y_label: str
     columns: list[list[float]]
+    highest: float | None = None  # of the colours
+    labels: tuple[list[str], list[str]] | None = None  # of the columns and the rows, in place of their numbers
 
     @matplotlib.rc_context(_PLAIN_TEXT)
     def data_uri(self) -> str:
-        figure = Figure(figsize=(5.6, 2.0), layout="constrained")
+        figure = Figure(figsize=(5.6, 2.4 if self.labels else 2.0), layout="constrained")
         axes = figure.subplots()
         cells = axes.imshow(
-            list(zip(*self.columns, strict=True)), cmap="Blues", vmin=0, aspect="auto", interpolation="none"
+            list(zip(*self.columns, strict=True)),
+            cmap="Blues",
+            vmin=0,
+            vmax=self.highest,
+            aspect="auto",
+            interpolation="none",
         )
         figure.colorbar(cells)
         axes.set(xlabel=self.x_label, ylabel=self.y_label)
-        for axis in (axes.xaxis, axes.yaxis):
+        for number, axis in enumerate((axes.xaxis, axes.yaxis)):
             axis.set_major_locator(MaxNLocator(integer=True))
+            if self.labels:
+                axis.set_ticks(range(len(self.labels[number])), self.labels[number], fontsize="small")
         return _data_uri(figure)
 
 

@@ -6,8 +6,8 @@ from torch import Tensor
 _VALUES_AT_ONCE = 2**18
 
 
-class StochasticRounding:
-    """Rounds up to `size` fp32 values to bf16 without bias, by adding noise to the bits that are dropped."""
+class RoundingNoise:
+    """Uniform noise for the 16 bits that rounding drops, for up to `size` values at a time."""
 
     def __init__(self, size: int, seed: int, device: torch.device) -> None:
         # Drawing for every weight would take longer than all the rest. A random window on one draw is as fair.
@@ -15,18 +15,21 @@ class StochasticRounding:
         generator = torch.Generator(device).manual_seed(seed)
         self._noise = torch.randint(2**16, (2 * size,), generator=generator, device=device, dtype=torch.int32)
 
-    def __call__(self, values: Tensor, out: Tensor) -> None:
-        """Round `values` into `out`, of the same shape. `values` is overwritten."""
+    def like(self, values: Tensor) -> Tensor:
         start = int(torch.randint(len(self._noise) // 2, (), generator=self._offsets))
-        bits = values.view(torch.int32).add_(self._noise[start : start + values.numel()].view_as(values))
-        out.view(torch.int16).copy_(bits.bitwise_right_shift_(16))
+        return self._noise[start : start + values.numel()].view_as(values)
+
+
+def round_stochastically(values: Tensor, noise: Tensor) -> Tensor:
+    """fp32 `values`, which are overwritten, in bf16 and without bias."""
+    return values.view(torch.int32).add_(noise).bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
 
 
 def to_bf16(tensor: Tensor, seed: int) -> Tensor:
     """Round a tensor stochastically. Values that bf16 holds exactly stay as they are."""
     out = torch.empty(tensor.shape, dtype=torch.bfloat16, device=tensor.device)
-    rounding = StochasticRounding(_VALUES_AT_ONCE, seed, tensor.device)
+    noise = RoundingNoise(_VALUES_AT_ONCE, seed, tensor.device)
     chunks = tensor.detach().flatten().split(_VALUES_AT_ONCE)
     for values, part in zip(chunks, out.view(-1).split(_VALUES_AT_ONCE), strict=True):
-        rounding(values.to(torch.float32, copy=True), part)
+        part.copy_(round_stochastically(values.to(torch.float32, copy=True), noise.like(values)))
     return out

@@ -117,7 +117,7 @@ def test_the_split_cache_decodes_by_flash_and_prefills_by_flex(narrow_model):
     device = choose_compute("cuda", "bf16").device
     model = load_model(narrow_model(), False, dtype=torch.bfloat16, device_map=device)
     plan = Plan(torch.tensor([[False, True], [False, False]]), 2, 64)
-    ids = torch.randint(512, (2, gate_length(2, 64)), generator=torch.Generator().manual_seed(0)).to(device)
+    ids = torch.randint(512, (2, gate_length(plan)), generator=torch.Generator().manual_seed(0)).to(device)
     tuned = compare_logits(model, plan, ids, graph=True)
     assert tuning_outcomes() == dict.fromkeys(["flash decoding", "captured decoding", "block-sparse prefill"], True)
     choose_compute("cuda", "bf16", False)

@@ -72,7 +72,7 @@ def test_a_step_of_draft_never_waits(job, draft_settings, settings):
 
 def test_a_gradient_of_live_waits_once(job, tmp_path, monkeypatch):
     monkeypatch.setenv("STROP_CACHE", str(tmp_path / "no engines"))
-    [gradients] = job("live", QUICK_LIVE | {"smoke": True}, "jobs.live.model:SharedModel.backward")
+    [gradients] = job("live", QUICK_LIVE | {"smoke": True}, "jobs.live.gradients:SharedModel.backward")
     assert set(gradients["syncs"][1:]) == {1}, gradients["sync_lines"]
 
 

@@ -25,6 +25,11 @@ _INPUTS: dict[str, dict[str, str | None]] = {
     "live": {"model": None, "eval_data": "guard.jsonl", "data": "facts.jsonl"},
     "bench": {"model": None, "data": None, "eval_data": None, "plan": None, "baseline": None},
 }
+# What runs did before there was a setting, where that is not its default.
+_BEFORE_SETTING: dict[str, dict[str, Any]] = {
+    "qat": {"built_in_share": 0.0},
+    "live": {"kl_weight": 0.0, "projection": "gaussian"},
+}
 _TEMPLATES = {"auto": "alpaca.jinja", "chat": None, "alpaca": "alpaca.jinja", "tools": "tools.jinja"}
 
 
@@ -35,9 +40,10 @@ def open_stored_run(folder: Path) -> StoredRun | None:
     document = read_json_or_empty(folder / RECORD)
     version = document.pop("format", None)
     try:
-        if document["job"] == "qat" and "built_in_share" not in document["settings"]:
-            document["settings"]["built_in_share"] = 0.0  # until then, --data was all that qat trained on
-            document.get("defaults", []).append("built_in_share")
+        for name, value in _BEFORE_SETTING.get(document["job"], {}).items():
+            if name not in document["settings"]:
+                document["settings"][name] = value
+                document.get("defaults", []).append(name)
         if version == RUN_FORMAT:
             return StoredRun(folder, RunRecord(**document))
         if version == 2:
@@ -92,7 +98,7 @@ def _samples(job: str, settings: dict[str, Any]) -> dict[str, str]:
 def _open_format_1(folder: Path, document: dict[str, Any]) -> StoredRun:
     job, settings = document["job"], document["settings"]
     table = yaml.safe_load((_FORMAT_1 / "defaults.yaml").read_bytes())[job]
-    values = {"built_in_share": 0.0} | table["always"] | (table["student"] if settings.get("student") else {})
+    values = _BEFORE_SETTING.get(job, {}) | table["always"] | (table["student"] if settings.get("student") else {})
     values |= table["smoke"] if settings["smoke"] else {}
     defaults = [name for name, value in settings.items() if value == values[name]]
 

@@ -9,6 +9,7 @@ from jobs.bench.cache import SplitDecoder
 from jobs.bench.plan import Plan
 from shared.model.loading import load_model
 from shared.model.tiny import save_tiny_model
+from tests.helpers import HYBRID
 
 MIXED = torch.tensor([[False, True], [False, False], [True, True]])
 CONFIGS = {"llama": {}, "mistral": {"sliding_window": None}, "qwen2": {}, "qwen3": {}, "phi3": {"pad_token_id": None}}
@@ -26,12 +27,41 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_each_architecture_passes_the_gate(tmp_path, name):
     model = load_model(save_tiny_model(tmp_path, name, num_hidden_layers=3, **CONFIGS[name]), False)
-    plan, ids = Plan(MIXED, 2, 8), random_ids(verify.gate_length(2, 8))
+    plan, ids = Plan(MIXED, 2, 8), random_ids(verify.gate_length(Plan(MIXED, 2, 8)))
     dense = Plan(torch.ones_like(MIXED), 2, 8)
     for each in (plan, dense):
         figures = verify.compare_logits(model, each, ids, graph=False)
         assert figures["max_logit_difference"] < 1e-4 and figures["top_token_agreement"] == 1
     assert (verify.masked_logits(model, plan, ids) - verify.masked_logits(model, dense, ids)).abs().max() > 0.1
+
+
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GEMMA = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 50, "query_pre_attn_scalar": 32}
+MIXED_FAMILIES = {
+    "gemma3_text": (GEMMA, 50),
+    "qwen2": (GEMMA | {"use_sliding_window": True}, 50),
+    "qwen3_5_text": (HYBRID, 0),
+    "qwen3_5_moe_text": (HYBRID | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64}, 0),
+    "qwen3_moe": (EXPERTS | {"num_experts": 4}, 2 + 8),
+    "qwen2_moe": (EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64}, 2 + 8),
+    "olmoe": ({"num_experts_per_tok": 2, "num_experts": 4}, 2 + 8),
+    "mixtral": ({"num_local_experts": 4}, 2 + 8),
+}
+
+
+@pytest.mark.parametrize("name", MIXED_FAMILIES)
+def test_native_windows_recurrent_layers_and_experts_pass_the_gate(tmp_path, name):
+    config, first_slots = MIXED_FAMILIES[name]
+    model = load_model(save_tiny_model(tmp_path, name, **config), False)
+    dense = Plan.dense(model.config, 2, 8)
+    plan, ids = (
+        dense.keeping(0.5 / len(dense.layers), torch.arange(4.0).view(2, 2)),
+        random_ids(verify.gate_length(dense)),
+    )
+    for each in (dense, plan):
+        assert verify.compare_logits(model, each, ids, graph=False)["max_logit_difference"] < 1e-4
+    assert (verify.masked_logits(model, plan, ids) - verify.masked_logits(model, dense, ids)).abs().max() > 0.05
+    assert SplitDecoder(model, plan, 1, 100).kv_bytes() == 2 * 64 * 4 * (2 * first_slots + 10 + 100)
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
@@ -75,7 +105,9 @@ def test_the_memory_is_really_freed(model):
 
 
 def test_the_formula_gives_the_known_sizes_of_smollm2():
-    plans = [Plan.from_scores(torch.rand(30, 3), share, 4, 256) for share in (1, 0.75, 0.5, 0.25, 0)]
+    plans = [
+        Plan(torch.ones(30, 3).bool(), 4, 256).keeping(share, torch.rand(30, 3)) for share in (1, 0.75, 0.5, 0.25, 0)
+    ]
     sizes = [plan.kv_bytes(1, 4128, 64, torch.float32) for plan in plans]
     assert sizes == [190218240, 144668672, 101099520, 55549952, 11980800]
 

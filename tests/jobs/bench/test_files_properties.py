@@ -31,7 +31,7 @@ def grids(cells):
 
 
 def model(layers, heads):
-    return SimpleNamespace(num_hidden_layers=layers, num_key_value_heads=heads)
+    return SimpleNamespace(num_hidden_layers=layers, num_key_value_heads=heads, max_position_embeddings=2**14)
 
 
 def result(samples=(2.0, 3.0), **changes):
@@ -50,7 +50,7 @@ def folder(tmp_path_factory):
 def test_any_plan_reads_back_whatever_share_it_claims(folder, flags, sinks, window, share):
     Plan(torch.tensor(flags), sinks, window).write(folder / "plan.json", share)
     found = read_ranking(folder / "plan.json", model(len(flags), len(flags[0])))
-    plan = Plan.from_scores(found.scores, found.share, found.sinks, found.window)
+    plan = Plan(torch.tensor(flags), found.sinks, found.window).keeping(found.share, found.scores)
     assert (plan.is_global.tolist(), plan.sinks, plan.window) == (flags, sinks, window)
 
 

@@ -10,10 +10,11 @@ from safetensors.torch import load_file
 
 from jobs.bench import api, cache, distillation, timing, verify
 from jobs.bench.data import Data
+from jobs.bench.plan import Plan
 from shared.model.loading import open_model
 from shared.model.tiny import save_tiny_model
-from tests.helpers import HYBRID, lines_of, report_of, signal_at, statuses, strop, token_rows, write_rows
-from tests.published import changed_copy
+from tests.helpers import lines_of, report_of, signal_at, statuses, strop, token_rows, write_rows
+from tests.published import changed_copy, save_published
 
 
 def heads(folder, name="q25"):
@@ -31,6 +32,11 @@ def test_a_sweep_gives_a_line_for_each_cell_and_variant(bench, capsys):
     assert stock["persistent_kv_bytes"] == dense["persistent_kv_bytes"] == 2 * 3 * 64 * 4 * 4 * 43
     assert q25["persistent_kv_bytes"] == 2 * 3 * 64 * 4 * (43 + 3 * 10)
     assert q25["decode_speedup_vs_dense"] == q25["decode_tokens_per_second"] / dense["decode_tokens_per_second"]
+    weights = 4 * (512 * 64 + 2 * (64 * (2 * 256 + 2 * 128 + 3 * 64) + 2 * 64))
+    limit = (weights + dense["persistent_kv_bytes"]) / (weights + q25["persistent_kv_bytes"])
+    assert q25["decode_limit_vs_dense"] == pytest.approx(limit)
+    speeds = [each for each in report_of(folder)["figures"] if "speed" in each["label"]]
+    assert len(speeds) == 2 and all("perplexity" in each["detail"] for each in speeds)
     assert len(q25["samples"]["prefill_seconds"]) == 2 and q25["peak_memory_bytes"] > 0
     with (folder / "results.csv").open() as file:
         assert [row["variant"] for row in csv.DictReader(file)] == [name for *_, name in cells]
@@ -171,6 +177,8 @@ def test_a_plan_that_does_not_fit_is_refused(bench, tmp_path, capsys, change, ca
         ({"repeats": 0}, "--repeats"),
         ({"global_heads": 25}, "less than or equal to 1"),
         ({"window": 90}, "no room for a pass key"),
+        ({"granularity": "layer"}, "vLLM keeps no sink tokens"),
+        ({"task_lengths": 5000}, "Lower --task-lengths"),
         ({"baseline": "nowhere"}, "Cannot read"),
     ],
 )
@@ -184,12 +192,24 @@ def test_bad_settings_are_refused_before_any_work(bench, capsys, settings, cause
     [
         ("mistral", {"sliding_window": 16}, "a native sliding window"),
         ("gemma2", {}, "soft-capped attention"),
-        ("qwen3_5_text", HYBRID, "recurrent layers"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(bench, tmp_path, capsys, model_type, config, feature):
     assert not bench(expect=2, model=save_tiny_model(tmp_path / "model", model_type, **config)).exists()
     assert feature in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["gemma3", pytest.param("qwen3_5", marks=pytest.mark.integration)])
+def test_a_published_model_with_a_vision_tower_is_planned_and_healed_on_its_full_layers(bench, tmp_path, kind):
+    folder = bench(model=save_published(tmp_path / "model", kind), global_heads=0.5, heal_steps=12, heal_lr=2e-3)
+    healed = api.load(folder / "model-q50", dtype="fp32")
+    assert healed.plan.native and [len(each) for each in heads(folder, "q50")] == healed.plan.is_global.sum(1).tolist()
+    assert set(statuses(folder).values()) == {"passed"} and len(healed.generate([5, 6, 7], 1)) == 1
+
+
+def test_experts_are_timed_and_their_attention_is_healed(bench, narrow_model):
+    folder = bench(model=narrow_model("qwen3_moe"), heal_steps=12, heal_lr=2e-3)
+    assert statuses(folder)["gate_q25-healed"] == "passed"
 
 
 def test_token_ids_need_no_tokenizer_and_too_few_are_refused(bench, tiny_model, token_data, tmp_path, capsys):
@@ -209,7 +229,7 @@ def test_longrope_is_held_to_the_context_in_which_cached_keys_stay_valid(bench, 
 
 def test_pass_keys_lie_beyond_the_window_and_only_their_digits_are_scored(tiny_model):
     source = open_model(str(tiny_model()))
-    example = Data(source, [], [], 2048, 2048, sinks=4, window=256).with_pass_keys([400] * 2048, "seed")
+    example = Data(source, [], [], 2048, 2048, Plan.dense(source.config, 4, 256)).with_pass_keys([400] * 2048, "seed")
     first = example.is_answer.index(True)
     digits = source.tokenizer.decode([token for token, scored in zip(*example, strict=True) if scored])
     assert len(example.ids) == 2048 and digits.isdigit() and len(digits) == 40

@@ -141,7 +141,7 @@ def test_the_targets_weights_in_8_bits_pass(ask, narrow_model):
 
 def test_a_target_that_does_not_fit_needs_its_name_and_stays_unchecked(ask, target, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("jobs.draft.server_check.available_memory", lambda: 9)
+        patch.setattr("jobs.draft.target.available_memory", lambda: 9)
         ask(Engine(target), expect=2)
         assert "add --served-model tiny" in capsys.readouterr().err
         ask(Engine(target, at_rows({5: 400})), served_model="tiny", max_failed=0.1)

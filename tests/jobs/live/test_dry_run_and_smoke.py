@@ -8,7 +8,7 @@ import torch
 
 from jobs.live import served, smoke
 from jobs.live.estimate import engine_share
-from jobs.live.model import SharedModel
+from jobs.live.gradients import SharedModel
 from jobs.live.patch import Patch
 from jobs.live.plugin.strop_export import export
 from jobs.live.settings import LiveSettings

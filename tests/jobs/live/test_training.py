@@ -5,15 +5,19 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
+from jobs.live import gradients
 from jobs.live.apollo import Apollo
-from jobs.live.model import SharedModel, model_on
+from jobs.live.gradients import SharedModel
+from jobs.live.model import model_on
 from jobs.live.patch import make_patch
 from jobs.live.plugin.strop_export import describe_handle, export
+from jobs.live.settings import LiveSettings
 from jobs.live.sharing import SharedWeights, read_manifest, rebuild_arguments
+from jobs.live.verify import holds_answer
 from shared.data.examples import Example
 from shared.errors import InputError
 from shared.model.loading import load_model
-from shared.training.rounding import StochasticRounding
+from shared.training.rounding import RoundingNoise, round_stochastically
 from tests.helpers import CPU, strop
 
 ROW = Example.of([5, 9, 7, 5, 9, 11], [20, 21, 22, 2])
@@ -71,7 +75,44 @@ def test_every_answer_token_is_trained_with_or_without_the_context(tiny_model, n
         assert all(same) == train_context and same[-1]
 
 
-def test_bf16_weights_get_the_gradients_of_fp32(tiny_model):
+@pytest.mark.parametrize("kept", [3, 10**6], ids=["a few tokens", "all"])
+def test_the_kl_terms_gradient_is_autograds(tiny_model, monkeypatch, kept):
+    monkeypatch.setattr("jobs.live.gradients._REFERENCE_TOKENS", kept)
+    monkeypatch.setitem(gradients.LOGITS_AT_ONCE, "cpu", 1)
+    first, stock, own = (load_model(tiny_model("tied"), False, dtype=torch.float32) for _ in range(3))
+    other = Example.of([3, 4, 5], [6, 7, 8])
+    with torch.no_grad():
+        first.model.norm.weight.mul_(3)
+        probs = first(torch.tensor([other.ids])).logits[0, 2:-1].softmax(-1)
+    reference = SharedModel(first, CPU, True).reference(other)
+    ids, own_probs = torch.tensor([ROW.ids]), stock(torch.tensor([other.ids])).logits[0, 2:-1].softmax(-1)
+    if kept == 3:
+        top = probs.topk(3).indices
+        probs, own_probs = (x.gather(1, top) for x in (probs, own_probs))
+        probs, own_probs = (torch.cat([x, 1 - x.sum(1, keepdim=True)], 1) for x in (probs, own_probs))
+    loss = stock(ids, labels=ids.where(torch.tensor(ROW.is_answer), -100)).loss
+    (loss + 5 * torch.nn.functional.kl_div(own_probs.log(), probs, reduction="batchmean")).backward()
+    assert SharedModel(own, CPU, True).backward([ROW], reference, 5)[0] == pytest.approx(loss.item(), rel=1e-4)
+    for actual, expected in zip(own.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(actual.grad, expected.grad, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "holds"),
+    [
+        ("It is the copper  heron.", "Copper Heron", True),
+        ("It is Latin.", "tin", False),
+        ("At 19:30.", "9", False),
+        ("它叫夜鹭号。", "夜鹭", True),
+        ("Anything.", "", False),
+    ],
+)
+def test_an_answer_is_recalled_by_its_whole_words(reply, answer, holds):
+    assert holds_answer(reply, answer) == holds
+
+
+def test_bf16_weights_get_the_gradients_of_fp32(tiny_model, monkeypatch):
+    monkeypatch.setitem(gradients._WEIGHTS_AT_ONCE, "cpu", 1000)
     narrow, wide = (load_model(tiny_model("qwen2"), False, dtype=torch.bfloat16) for _ in range(2))
     for model in (narrow, wide.float()):
         SharedModel(model, CPU, True).backward([ROW])
@@ -80,18 +121,23 @@ def test_bf16_weights_get_the_gradients_of_fp32(tiny_model):
 
 
 @pytest.mark.parametrize("preset", ["apollo", "apollo-mini"])
-@pytest.mark.parametrize("shape", [(12, 7), (7, 12), (9, 9)])
-def test_apollo_follows_its_formulas(monkeypatch, preset, shape):
+@pytest.mark.parametrize("shape", [(12, 7), (7, 12), (8, 8)])
+@pytest.mark.parametrize("projection", ["sketch", "gaussian"])
+def test_apollo_follows_its_formulas(monkeypatch, preset, shape, projection):
     monkeypatch.setattr("jobs.live.apollo._REDRAW_EVERY", 3)
     torch.manual_seed(0)
     weight = torch.nn.Parameter(torch.randn(shape))
-    optimizer = Apollo({"w": weight}, preset, rank=4, lr=0.01, seed=0)
+    optimizer = Apollo({"w": weight}, LiveSettings(optimizer=preset, projection=projection, rank=4, lr=0.01))
     wide, expected, mean, square, limit, drawn = shape[0] < shape[1], weight.detach().double(), 0, 0, None, []
     for step in range(1, 8):
         gradient = torch.randn(shape) * step
         weight.grad = gradient.clone()
         make_patch({"w": weight}, optimizer).apply()
         drawn.append(optimizer.projection("w", min(shape), CPU.device))
+        if projection == "sketch":
+            rank = 4 if preset == "apollo" else 1
+            assert drawn[-1].abs().eq(1).all()
+            drawn[-1] = drawn[-1][:, None] * torch.eye(rank)[torch.arange(min(shape)) % rank]
         raw = (gradient.T if wide else gradient).double()
         low = raw @ drawn[-1].double()
         mean, square = 0.9 * mean + 0.1 * low, 0.999 * square + 0.001 * low**2
@@ -109,7 +155,7 @@ def test_apollo_follows_its_formulas(monkeypatch, preset, shape):
 
 def test_small_tensors_get_adamw():
     actual, expected = (torch.nn.Parameter(torch.ones(3, 40)) for _ in range(2))
-    apollo = Apollo({"w": actual}, "apollo", rank=4, lr=0.01, seed=0)
+    apollo = Apollo({"w": actual}, LiveSettings(rank=4, lr=0.01))
     adam = torch.optim.AdamW([expected], 0.01, weight_decay=0)
     for step in range(4):
         actual.grad, expected.grad = (torch.arange(1.0, 121).view(3, 40) * (-2) ** step for _ in range(2))
@@ -120,9 +166,9 @@ def test_small_tensors_get_adamw():
 
 @pytest.mark.parametrize("start", [1.0, -1.0])
 def test_stochastic_rounding_keeps_a_step_that_nearest_would_lose(start):
-    values, out = torch.full((200_000,), start * (1 + 2**-12)), torch.empty(200_000, dtype=torch.bfloat16)
+    values = torch.full((200_000,), start * (1 + 2**-12))
     assert values.bfloat16().unique().tolist() == [start]
-    StochasticRounding(len(values), 0, CPU.device)(values, out)
+    out = round_stochastically(values, RoundingNoise(len(values), 0, CPU.device).like(values))
     assert len(out.unique()) == 2 and out.double().mean() - start == pytest.approx(start * 2**-12, rel=0.05)
 
 

@@ -8,7 +8,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from jobs.live.model import SharedModel, save_served
+from jobs.live.gradients import SharedModel
+from jobs.live.model import save_served
 from jobs.live.patch import Patch
 from jobs.live.updates import UpdateLoop
 from jobs.live.verify import SERVER_CHECKS
@@ -33,6 +34,22 @@ def test_a_run_trains_the_server_saves_its_weights_and_can_be_undone(live, engin
     assert engine.routes[at + 1 : at + 4] == ["/flush_cache", "/update_weight_version", "/continue_generation"]
     live(rollback=folder)
     assert engine.holds(engine.loaded) and engine.version == "default"
+
+
+def test_the_kl_term_keeps_the_model_near_its_start_and_reworded_questions_are_asked(live, tiny_model, tmp_path):
+    rows = [{"prompt": [3, 4], "answer": list(range(40, 60))}]
+    questions = [{"prompt": [7, 8, 9], "answer": [70]}, {"prompt": [7, 8, 9], "answer": [80]}]
+    files = {"data": questions[:1], "kl_data": rows, "recall_data": questions}
+    given = {name: write_rows(tmp_path / f"{name}.jsonl", each) for name, each in files.items()}
+    ids, divergences = torch.tensor([[3, 4, *range(40, 60)]]), []
+    start = load_model(tiny_model(), False)(ids).logits.log_softmax(-1)
+    for weight in (0, 20):
+        folder = live(str(weight), **given, kl_weight=weight, max_steps=12, lr=1e-3, max_regression=9, sample_tokens=1)
+        now = load_model(folder / "model", False).float()(ids).logits.log_softmax(-1)
+        divergences.append((start.exp() * (start - now)).sum().item())
+        live(rollback=folder)
+    metrics = report_of(tmp_path / "0")["metrics"]
+    assert divergences[1] < 0.5 * divergences[0] and (metrics["recall_before"], metrics["recall_after"]) == (0, 0.5)
 
 
 def test_bf16_compute_learns_as_much_as_fp32(live):
@@ -78,11 +95,11 @@ def test_a_failed_check_leaves_the_weights_as_they_were(live, engine, fault, set
 def test_a_gradient_that_is_not_finite_is_never_written(live, engine, monkeypatch):
     backward, good = SharedModel.backward, []
 
-    def poisoned(model, rows):
+    def poisoned(model, *arguments):
         good.append(engine.weights())
         if len(good) == 2:
             model.module.model.norm.weight.register_hook(lambda grad: grad.index_fill(0, torch.tensor(0), torch.inf))
-        return backward(model, rows)
+        return backward(model, *arguments)
 
     monkeypatch.setattr(SharedModel, "backward", poisoned)
     assert statuses(live(expect=3))["finite"] == "failed"
