@@ -25,7 +25,7 @@ from shared.model.loading import ModelSource
 
 _MAX_TRAINING_TOKENS = 2**22
 NAMES = ("Anna", "Boris", "Clara", "David", "Elena", "Felix", "Grace", "Henry", "Irene", "James", "Karen", "Louis")
-KEY_DIGITS = 5
+KEY_DIGITS, ATTRIBUTION_ROWS = 5, 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Data:
     length: int  # of a row for the probe and for quality
     train_length: int  # of a row for gates and healing
     dense: Plan  # the model as it is, with the run's sinks and window
+
+    @property
+    def attribution_length(self) -> int:
+        """A few windows, since the cost of a longer row grows with its square."""
+        return min(self.train_length, max(1024, 4 * self.dense.window, 2 * self.dense.sinks + 2 * self.dense.window))
 
     def rows(self, ids: list[int], count: int, length: int) -> list[list[int]]:
         """Cut `ids` into rows, which overlap only where the text is too short for them all."""
@@ -113,7 +118,9 @@ def read_data(job: Job[BenchSettings], length: int, longest: int, dense: Plan) -
     row_length = max(length, settings.train_length or 0)
     steps = (settings.heal_steps or 0) + (settings.gate_steps if settings.scoring == "gates" else 0)
     needed = max(longest, 2 * row_length) + max(settings.batch_sizes)
-    wanted = max(needed, longest * max(settings.batch_sizes), min((steps + 8) * row_length, _MAX_TRAINING_TOKENS))
+    wanted = max(
+        needed, longest * max(settings.batch_sizes), min((steps + ATTRIBUTION_ROWS) * row_length, _MAX_TRAINING_TOKENS)
+    )
     train = [] if settings.eval_data else held_out[to_hold_out:]  # one row may be a whole book
     train += take("--data", wanted - len(train))
     if len(held_out) < to_hold_out or len(train) < needed:

@@ -1,7 +1,8 @@
 """Scores [layers, KV heads] of how much each head needs distant tokens.
 
-The gates follow DuoAttention (Xiao et al., 2024), with the KL from the dense model as their loss. The copy probe
-needs no training: like RazorAttention (Tang et al., 2024), it looks for induction heads on repeated random tokens.
+The gates follow DuoAttention (Xiao et al., 2024), with the KL from the dense model as their loss. Attribution shares
+that KL out among the heads by integrated gradients (Sundararajan et al., 2017) in the same gates. The copy probe needs
+no gradient: like RazorAttention (Tang et al., 2024), it looks for induction heads on repeated random tokens.
 """
 
 from typing import Any
@@ -17,22 +18,25 @@ from jobs.bench.attention import (
     uncached_attention,
     use_split_attention,
 )
-from jobs.bench.data import Data
+from jobs.bench.data import ATTRIBUTION_ROWS, Data
 from jobs.bench.distillation import DistillationLoss, distill, load_student
 from jobs.bench.model import ModelLoader
 from jobs.bench.plan import Plan
 from jobs.bench.results import checkpointed
 from jobs.bench.settings import BenchSettings
 from shared.logs import track
+from shared.model.packing import pack
 from shared.run.run import Run
 
 _PROBE_ROWS = 4
 _LEAD = 8  # tokens of the copy that pass before a head can know that it is one
-_GATE_LR = 0.05
+_GATE_LR, _HIGHEST_GATE = 0.05, 0.8
 
 
 def score_heads(settings: BenchSettings, models: ModelLoader, data: Data, run: Run) -> Tensor:
     def score() -> list[list[float]]:
+        if settings.scoring == "attribution":
+            return attribution_scores(settings, models, data).tolist()
         scores = probe_scores(models.load(), data.batch(_PROBE_ROWS, data.length), data.dense, settings.seed)
         if settings.scoring == "gates":
             gates = torch.nn.Parameter(torch.ones_like(scores))
@@ -43,6 +47,26 @@ def score_heads(settings: BenchSettings, models: ModelLoader, data: Data, run: R
         return scores.tolist()
 
     return torch.tensor(checkpointed(run, "scores", score, any_hardware=True))
+
+
+def attribution_scores(settings: BenchSettings, models: ModelLoader, data: Data) -> Tensor:
+    """How fast the KL from dense falls with each head's gate, with all gates at one value for each row.
+
+    Near dense, heads stand in for each other and the gradient vanishes, so the values lie towards local.
+    """
+    model, length = models.load().requires_grad_(False), data.attribution_length
+    use_split_attention(model)
+    if settings.recompute:
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    scores = torch.zeros(data.dense.is_global.shape, device=model.device)
+    for number, row in enumerate(track(data.rows(data.train, ATTRIBUTION_ROWS, length), "Scoring heads")):
+        gates = torch.full_like(scores, _HIGHEST_GATE * (number + 0.5) / ATTRIBUTION_ROWS, requires_grad=True)
+        loss = DistillationLoss(model, models.compute, data.dense, _gated(gates, data.dense))
+        example = data.with_pass_keys(row, f"attribution {settings.seed} {number}")
+        [gradient] = torch.autograd.grad(loss(pack([example], device=model.device)), gates)
+        scores -= gradient / gradient.abs().sum().clamp_min(1e-30)  # or one row would decide
+    models.unload()
+    return scores.cpu()
 
 
 def _gated(gates: Tensor, dense: Plan) -> Attend:

@@ -1,6 +1,6 @@
 """`--dry-run`: the cells that would be timed, and the memory that the run needs."""
 
-from jobs.bench.data import Data
+from jobs.bench.data import ATTRIBUTION_ROWS, Data
 from jobs.bench.model import head_dim
 from jobs.bench.settings import BenchSettings
 from jobs.bench.tasks import TASKS
@@ -19,7 +19,9 @@ def estimate(settings: BenchSettings, data: Data, compute: Compute) -> Report:
     weights = empty_model(config, settings.trust_remote_code).num_parameters()
     head = config.vocab_size * config.hidden_size
     cached = 2 * batch * data.dense.slots(prefix + settings.decode_steps) * head_dim(config)
+    attributed = data.attribution_length * (settings.scoring == "attribution" and not settings.plan)
     trains = settings.heal_steps or (settings.scoring == "gates" and not settings.plan)
+    trained = data.train_length if trains else attributed  # tokens of a row with gradients
 
     # Tokens of forward passes: the gate, scoring, healing, quality and the timed prefills.
     plans = len(settings.global_heads or [0])
@@ -28,6 +30,7 @@ def estimate(settings: BenchSettings, data: Data, compute: Compute) -> Report:
     tokens = 8 * (1 + plans) * gate_length(data.dense) + 2 * data.length + 4 * steps * data.train_length
     tokens += 2 * settings.quality_rows * data.length * (1 + plans * (1 + settings.random_plans))
     tokens += len(TASKS) * settings.task_rows * sum(settings.task_lengths or [3 * data.length // 2]) * (1 + plans)
+    tokens += 4 * ATTRIBUTION_ROWS * attributed
     tokens += timed * sum(settings.prefix_lengths) * sum(settings.batch_sizes)
     decoded = timed * len(settings.prefix_lengths) * len(settings.batch_sizes) * settings.decode_steps
 
@@ -40,8 +43,8 @@ def estimate(settings: BenchSettings, data: Data, compute: Compute) -> Report:
         timing = itemsize * (copies * weights + cached)
         timing += prefill_bytes(config, batch, min(prefix, settings.prefill_chunk or prefix), itemsize)
         layers = 1 if settings.recompute else config.num_hidden_layers
-        activations = 2 * prefill_bytes(config, layers, data.train_length, itemsize)
-        training = itemsize * weights + activations + 16 * LOGITS_AT_ONCE[device] if trains else 0
+        activations = 2 * prefill_bytes(config, layers, trained, itemsize)
+        training = itemsize * weights + activations + 16 * LOGITS_AT_ONCE[device] if trained else 0
         healed = 2 * weights * settings.writes_models  # merged on the host, and saved for each plan
         memory = LIBRARY_BYTES[device] + max(gate, timing, training)
         return Needs(memory, healed, healed * plans, 2 * weights * tokens, itemsize * weights * decoded)

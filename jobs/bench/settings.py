@@ -40,14 +40,14 @@ class BenchSettings(JobSettings):
     """The recent tokens that they see, the current one included. Default: the --plan's, else 256."""
     plan: str | None = Field(None, min_length=1)
     """A plan from an earlier run, or a DuoAttention pattern folder, in place of scoring the heads."""
-    scoring: Annotated[Literal["probe", "gates"], AnyCase] = "probe"
-    """Rank heads by a copy probe, in seconds, or by gates learnt against the dense model."""
+    scoring: Annotated[Literal["attribution", "probe", "gates"], AnyCase] = "attribution"
+    """Rank heads by their share of the KL from dense on eight rows, by a quicker copy probe, or by learnt gates."""
     gate_steps: int = Field(60, ge=1)
     """Training steps of those gates, one row each."""
     length: int | None = Field(None, ge=32)
     """Tokens in a row for the probe and for quality. Default: the model's context, up to 2048."""
     train_length: int | None = Field(None, ge=32)
-    """Tokens in a row for gates and healing. Default: --length."""
+    """Tokens in a row for gates and healing, and the most for attribution. Default: --length."""
     heal_steps: int | None = Field(None, ge=0)
     """Steps that train an attention adapter for each plan, one row each. Default: none, or 100 by layer."""
     heal_rank: int = Field(16, ge=1, le=1024)
@@ -55,7 +55,7 @@ class BenchSettings(JobSettings):
     heal_lr: float = Field(1e-3, gt=0, le=1)
     """Its peak learning rate."""
     recompute: bool = False
-    """Activation checkpointing while gates or adapters train."""
+    """Activation checkpointing for attribution, gates and healing."""
     quality_rows: int = Field(2, ge=1)
     """Held-out rows for perplexity; each is used again with pass keys."""
     random_plans: int = Field(1, ge=0, le=100)

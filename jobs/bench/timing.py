@@ -23,7 +23,7 @@ from jobs.bench.results import Result, checkpointed
 from jobs.bench.settings import BenchSettings
 from shared.errors import is_out_of_memory
 from shared.logs import logger
-from shared.model.devices import available_memory, return_freed_memory
+from shared.model.devices import available_memory, keeping_freed_memory, return_freed_memory
 from shared.model.generation import laid_out_for_decoding
 from shared.run.run import Run
 
@@ -142,9 +142,9 @@ def time_cell(model: Any, plans: dict[str, Plan], ids: Tensor, settings: BenchSe
         order.rotate(-turn)  # each variant goes first in turn
         for name in order:
             try:
-                runs[name].append(
-                    _run_once(model, variants[name], ids, prefix, settings.prefill_chunk, settings.graphs)
-                )
+                with keeping_freed_memory(ids.device):  # as torch does on a GPU
+                    timed = _run_once(model, variants[name], ids, prefix, settings.prefill_chunk, settings.graphs)
+                runs[name].append(timed)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise

@@ -72,7 +72,7 @@ class LiveSettings(EngineSettings):
 
     eval_rows: int = Field(12, ge=1)
     """Examples taken from the guard set. The trainer scores them before each update, and the server after it."""
-    max_regression: float = Field(0.2, ge=0)
+    max_regression: float = Field(0.1, ge=0)
     """How far the guard loss may rise above where it began, in nats per token."""
     max_gap: float = Field(0.15, gt=0)
     """How far the server's log-probabilities may lie from the trainer's, on average."""

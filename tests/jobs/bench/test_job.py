@@ -237,7 +237,7 @@ def test_pass_keys_lie_beyond_the_window_and_only_their_digits_are_scored(tiny_m
     assert all(digits[at : at + 5] in hidden for at in range(0, 40, 5))
 
 
-@pytest.mark.parametrize("scoring", ["probe", "gates"])
+@pytest.mark.parametrize("scoring", ["attribution", "probe", "gates"])
 def test_scoring_prefers_a_head_that_looks_far_and_matters(bench, tiny_model, tmp_path, scoring):
     from safetensors.torch import save_file
 
@@ -250,7 +250,7 @@ def test_scoring_prefers_a_head_that_looks_far_and_matters(bench, tiny_model, tm
         query, key = (weights[f"model.layers.{layer}.self_attn.{name}_proj.weight"] for name in "qk")
         query[: 128 * count] = 20 * key[: 64 * count].view(count, 1, 64, -1).expand(-1, 2, -1, -1).flatten(0, 2)
     save_file(weights, model / "model.safetensors")
-    assert heads(bench(model=model, scoring=scoring, gate_steps=8)) == [[], [1]]
+    assert heads(bench(model=model, scoring=scoring, gate_steps=8, recompute=True)) == [[], [1]]
 
 
 def test_healing_changes_only_the_affected_attention_and_its_folder_generates(bench, tiny_model, tmp_path):

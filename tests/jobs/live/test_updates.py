@@ -37,14 +37,14 @@ def test_a_run_trains_the_server_saves_its_weights_and_can_be_undone(live, engin
 
 
 def test_the_kl_term_keeps_the_model_near_its_start_and_reworded_questions_are_asked(live, tiny_model, tmp_path):
-    rows = [{"prompt": [3, 4], "answer": list(range(40, 60))}]
+    rows = [{"prompt": [6, 8, 9], "answer": [40]}]
     questions = [{"prompt": [7, 8, 9], "answer": [70]}, {"prompt": [7, 8, 9], "answer": [80]}]
     files = {"data": questions[:1], "kl_data": rows, "recall_data": questions}
     given = {name: write_rows(tmp_path / f"{name}.jsonl", each) for name, each in files.items()}
-    ids, divergences = torch.tensor([[3, 4, *range(40, 60)]]), []
+    ids, divergences = torch.tensor([[6, 8, 9]]), []
     start = load_model(tiny_model(), False)(ids).logits.log_softmax(-1)
-    for weight in (0, 20):
-        folder = live(str(weight), **given, kl_weight=weight, max_steps=12, lr=1e-3, max_regression=9, sample_tokens=1)
+    for weight in (0, 5):
+        folder = live(str(weight), **given, kl_weight=weight, max_steps=6, lr=1e-3, max_regression=9, sample_tokens=1)
         now = load_model(folder / "model", False).float()(ids).logits.log_softmax(-1)
         divergences.append((start.exp() * (start - now)).sum().item())
         live(rollback=folder)
