@@ -26,7 +26,7 @@ SIZES = {"intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads
 def main() -> None:
     settings, ids, seconds = DraftSettings(), list(range(3, 3 + TOKENS)), defaultdict(list)
     with temporary_folder() as folder, temporary_folder(SHARED_MEMORY) as shared:
-        source = open_model(str(save_tiny_model(folder, hidden_size=HIDDEN, num_hidden_layers=8, **SIZES)))
+        source = open_model(str(save_tiny_model(folder, "llama", hidden_size=HIDDEN, num_hidden_layers=8, **SIZES)))
         layers = load_model(folder, False)(torch.tensor([ids]), output_hidden_states=True).hidden_states
         wanted = torch.cat([layers[tap + 1][0] for tap in TAPS], -1)
         device, flags = "cuda" if torch.cuda.is_available() else "cpu", [*tap_arguments(TAPS), "--dtype", "float32"]

@@ -40,7 +40,8 @@ sft:
 draft:
   flags: >
     stages drafter server api-key-file engine engine-args tp concurrency max-new-tokens max-length retries max-failed
-    served-model max-server-gap
+    served-model max-server-gap method distil distil-temperature init-drafter serve-with serve-on serve-args target-gguf
+    served-prompts min-speedup beat-lookup load-target
     draft-layers anchors block-size weights lr softmax-tokens half-blocks states-from cache-states eval-tokens
     eval-temperature timed-prompts min-acceptance rows batch-size sharding gpus nodes node-rank leader wait-minutes
   values: >
@@ -50,7 +51,7 @@ draft:
   metrics: >
     rows_cut_off turns_left_out rows_retokenised acceptance_length acceptance_by_position acceptance_length_sampled
     speedup lookup_acceptance_length lookup_speedup
-  checks: server finite export acceptance agreement lossless
+  checks: server finite export acceptance agreement lossless served served_drafts served_answers speedup beats_lookup
   lines:
     regenerated.jsonl: id prompt answer finish_reason reply
 
@@ -70,7 +71,7 @@ eval:
 live:
   flags: >
     server engine engine-args keep-serving api-key-file watch idle-minutes rollback recover train-context rank optimizer
-    optimizer-state save-minutes eval-rows max-gap max-regression share-dir
+    optimizer-state save-minutes eval-rows max-gap max-regression share-dir projection kl-weight kl-data kl-rows recall-data
   values: ENGINE=sglang ENGINE=vllm+KEEP_SERVING=1 OPTIMIZER=apollo-mini OPTIMIZER_STATE=none CONFIG=qwen3.5-27b
   files: model optimizer checkpoint/before
   metrics: logprob_gap pause_seconds
@@ -79,12 +80,12 @@ live:
 bench:
   flags: >
     global-heads scoring plan heal-steps heal-lr train-length quality-rows random-plans prefix-lengths batch-sizes
-    baseline fail-on-regression graphs
+    baseline fail-on-regression graphs granularity task-rows task-lengths max-drop engine-args
   values: GLOBAL_HEADS=0.25,0.5 PREFIX_LENGTHS=2048,4096+BATCH_SIZES=1,4 SCORING=probe SCORING=gates GRAPHS=0 CONFIG=8k
   negated: graphs
   files: plan-q25.json model-q25 model-q25/plan.json results.jsonl results.csv
-  metrics: quality
-  checks: gate_dense gate_q25 gate_q25-healed healed_q25 kv_bytes timed baseline
+  metrics: quality tasks task_accuracy
+  checks: gate_dense gate_q25 gate_q25-healed healed_q25 kv_bytes timed baseline served max_drop
   lines:
     results.csv: &results >
       variant prefill_seconds prefill_tokens_per_second first_cached_token_ms decode_tokens_per_second

@@ -11,6 +11,7 @@ import yaml
 
 from benchmarks.gpu_parts import QWEN3_8B, QWEN35_27B
 from benchmarks.peak import measure
+from jobs.live.estimate import least_engine_bytes
 from shared.config.settings import JobSettings
 from shared.data.sources import SAMPLES
 from shared.model.devices import Compute
@@ -71,6 +72,28 @@ def dry_run(folder, job, settings, config):
     place = {"config": folder / "recipe.yaml", "model": folder / "model", "out": folder / "run"}
     assert strop(job, **place, device="cpu", dry_run=True) == 0
     return report_of(folder / "run")["metrics"]
+
+
+QWEN3_14B = QWEN3_8B | {
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 40,
+}
+QWEN3_32B = QWEN3_14B | {"intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
+
+
+@pytest.mark.parametrize(
+    ("card", "fits", "too_large"), [(80e9, QWEN3_14B, QWEN35_27B), (141e9, QWEN35_27B, QWEN3_32B)], ids=["80", "141"]
+)
+@pytest.mark.integration
+def test_the_largest_model_that_live_trains_beside_its_engine(tmp_path, card, fits, too_large):
+    def needs(name, config):
+        metrics = dry_run(tmp_path / name, "live", {}, config)
+        print(name, metrics["gpu_memory_bytes"], least_engine_bytes(metrics["weight_bytes"]))
+        return metrics["gpu_memory_bytes"] + least_engine_bytes(metrics["weight_bytes"])
+
+    assert needs("fits", fits) < card < needs("too large", too_large)
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -76,7 +76,7 @@ def task_row(task: str, text: list[int], tokenizer: Any, seed: str) -> TaskRow |
     if room < len(text) // 2:
         return None
     # An item's needles all lie within its depth, and after any BOS token.
-    placed = []
+    placed: list[tuple[int, str]] = []
     for number, (needles, _) in enumerate(items):
         start, end = (1 + (number % _DEPTHS + side) * (room - 1) // _DEPTHS for side in (0, 1))
         placed += zip(sorted(rng.sample(range(start, end), len(needles))), needles, strict=True)

@@ -47,8 +47,8 @@ def estimate(settings: LiveSettings, source: ModelSource, data: Data, compute: C
         return Needs(memory, _HOST_BYTES, disk, 2 * model.num_parameters() * tokens, streamed)
 
     logger.info(
-        f"The trainer works beside the engine and its {human_bytes(weights)} of weights, with {human_bytes(state)} of "
-        "optimiser state."
+        f"The trainer has {human_bytes(state)} of optimiser state. Beside it, the engine has {human_bytes(weights)} of "
+        f"weights, and on a GPU needs at least {human_bytes(least_engine_bytes(weights))}."
     )
     report = Report({"optimizer_bytes": state, "weight_bytes": weights})
     add_needs(report, needs, compute, source.download_bytes(model.num_parameters()))
@@ -56,12 +56,16 @@ def estimate(settings: LiveSettings, source: ModelSource, data: Data, compute: C
     return report
 
 
+def least_engine_bytes(weight_bytes: int) -> float:
+    return _ENGINE_OVERHEAD * weight_bytes + LIBRARY_BYTES["cuda"]
+
+
 def engine_share(report: Report, compute: Compute) -> float | None:
     """The share of the GPU that an engine may take, by the estimate's report. By itself it would take nearly all."""
     if compute.device.type != "cuda":
         return None
     weights, total = report.metrics["weight_bytes"], torch.cuda.get_device_properties(compute.device).total_memory
-    least = _ENGINE_OVERHEAD * weights + LIBRARY_BYTES["cuda"]
+    least = least_engine_bytes(weights)
     certain = least + weights + report.metrics["optimizer_bytes"]
     if certain > total:
         raise InputError(

@@ -105,7 +105,7 @@ def _read_config(folder: Path, trust_remote_code: bool) -> Any:
     native = _NATIVE_TYPES.get(_read_json(folder / "config.json").get("model_type", ""))
     if not native:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    fields = _read_json(folder / "config.json") | {"model_type": native}
+    fields: dict[str, Any] = _read_json(folder / "config.json") | {"model_type": native}
     for part in (fields, fields.get("text_config") or {}):
         part.pop("auto_map", None)
     return transformers.CONFIG_MAPPING[native].from_dict(fields)

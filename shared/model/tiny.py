@@ -47,7 +47,7 @@ def tiny_tokenizer(vocab_size: int = 512) -> Any:
 
 
 def stand_in_tokenizer(vocab_size: int) -> Any:
-    """For a model that has none. It counts about a third more tokens in English than a real one, and keeps tools."""
+    """For a model that has none. It counts about 45% more tokens in English than a real one, and keeps tools."""
     return _train_tokenizer(sorted(SAMPLES.glob("*.*")), vocab_size, _WITH_TOOLS)
 
 

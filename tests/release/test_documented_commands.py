@@ -43,7 +43,7 @@ def documented_commands():
     commands = []
     for page in [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/walkthrough.md"})]:
         for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S):
-            script = f"set -e; cd /; PATH=/nonexistent; openssl() {{ :; }}\n{stand_ins}{block}"
+            script = f"set -e; cd /; PATH=/nonexistent; openssl() {{ :; }}; cp() {{ :; }}\n{stand_ins}{block}"
             printed = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True).stdout
             commands += [tuple(line.split("\0")[:-1]) for line in printed.splitlines()]
     return [command for command in dict.fromkeys(commands) if not " ".join(command).startswith(ELSEWHERE)]

@@ -1,8 +1,8 @@
 # Qwen3.5-27B inside vLLM, on one GPU of 180 GB or more.
 #   make live CONFIG=qwen3.5-27b DATA=data/examples.jsonl EVAL_DATA=data/guard.jsonl KEEP_SERVING=1
 # The engine takes 40% of the GPU: 54 GB of weights, and its cache. The trainer adds 54 GB of gradients, 11 GB of
-# optimiser state, 13 GB for the head's gradient, and 8 MB for each token of the longest continuation, which
-# leaves room for about 3,000. The run folder needs 200 GB.
+# optimiser state, and 17 MB for each token of the longest continuation.
+# The run folder needs 200 GB.
 model: Qwen/Qwen3.5-27B
 engine: vllm
 engine_args: --max-model-len 16384
