@@ -36,6 +36,10 @@ ADAPT := $(DRAFT) --model $(RESULTS)/draft-tuned/model --rows 128 --eval-rows 16
 	--timed-prompts 1 --serve-with none --min-acceptance 1
 benchmark-draft: peers $(VENV)/.llama-cpp
 	$(DRAFT) --out $(RESULTS)/draft
+	$(BIN)/python -m benchmarks.draft_passes $(RESULTS)/draft/target.gguf $(RESULTS)/draft/drafter.gguf 2> /dev/null
+	$(BIN)/python -m benchmarks.draft_prompts > $(RESULTS)/sums.jsonl
+	$(BIN)/python -m jobs.draft --data $(RESULTS)/sums.jsonl --max-new-tokens 40 --eval-tokens 40 --eval-rows 12 --anchors 24 \
+		--taps 1,14,27 --served-prompts 12 --out $(RESULTS)/draft-narrow --overwrite --keep-passed
 	$(BIN)/python -m jobs.sft --data "$$BENCHMARK_GSM8K" --max-steps 12 --lr 2e-4 --eval-rows 8 --samples 0 \
 		--accuracy-rows 0 --out $(RESULTS)/draft-tuned --overwrite --keep-passed
 	$(ADAPT) --init-drafter $(RESULTS)/draft --lr 5e-4 --out $(RESULTS)/draft-adapted

@@ -121,7 +121,7 @@ class RunSpec(Generic[Settings]):
             return changed
         inputs = self.digests_by_setting()
         by_content = inputs.keys() & stored.record.inputs.keys()
-        names = stored.changed_inputs(inputs) | (other_values.keys() - by_content)
+        names = (stored.changed_inputs(inputs) - set(free)) | (other_values.keys() - by_content)
         return [other_values.get(name) or self._change_of(name, stored) for name in sorted(names)]
 
     def _change_of(self, setting: str, stored: StoredRun) -> str:

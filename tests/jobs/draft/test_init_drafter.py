@@ -43,7 +43,8 @@ def test_dflash2_begins_as_the_dflash_that_it_starts_from(draft, finished_draft,
 def test_a_config_alone_gives_the_shape_and_a_flag_may_not_differ(draft, finished_draft, tmp_path, capsys):
     config = json.loads((finished_draft / "drafter/config.json").read_text()) | {"intermediate_size": 40}
     (tmp_path / "shape.json").write_text(json.dumps(config))
-    folder = draft(init_drafter=tmp_path / "shape.json", stages="regenerate,train", max_steps=1)
+    draft(stages="regenerate")  # it may be named after the answers are there
+    folder = draft(init_drafter=tmp_path / "shape.json", stages="train", max_steps=1)
     assert load_file(folder / "checkpoint/drafter/model.safetensors")["layers.0.mlp.up_proj.weight"].shape == (40, 128)
     draft("other", expect=2, init_drafter=finished_draft, taps=1)
     assert "--taps is [1], and --init-drafter has [0, 2]" in capsys.readouterr().err
