@@ -79,7 +79,7 @@ def test_a_job_keeps_its_flags_variables_recipes_files_metrics_and_checks(job, r
     started = []
     for name in documented(job, "flags"):
         with pytest.raises(InputError, match="There is no job"), monkeypatch.context() as patch:
-            patch.setattr(launch, "parse_settings", no_job)
+            patch.setattr("tools.submission.parse_settings", no_job)
             launch.launch(job, {name.upper().replace("-", "_"): "1", "RUNNER": "docker"})
     with monkeypatch.context() as patch:
         patch.setattr("os.execv", lambda *command: sys.exit(started.append(command)))

@@ -11,7 +11,7 @@ from jobs.pipeline_steps import PipelineSettings
 from shared.config.parsing import check_not_empty, locate_config, parse_settings
 from shared.config.settings import ENV_PREFIX, JobSettings
 from shared.engines.install import has_gpu, install
-from shared.engines.settings import API_KEY_VARIABLE, EngineSettings
+from shared.engines.settings import API_KEY_VARIABLE
 from shared.errors import InputError, OutsideError, did_you_mean
 from shared.logs import exit_code_of
 from tools import claim, compose, kubernetes
@@ -138,7 +138,7 @@ def launch(job: str, variables: dict[str, str]) -> None:
     placement = {name: variables.pop(name) for name in _PLACEMENT[runner] if name in variables}
     submission, environment = Submission(job, values_of(job, variables, runner), placement), dict(os.environ)
     if runner == "local":
-        for settings in submission.parsed if job == "pipeline" or issubclass(_kind(job), EngineSettings) else ():
+        for settings in submission.parsed:
             install_engine(settings)
         os.execve(sys.executable, [sys.executable, "-m", "jobs", job, *flags(submission.values)], environment)
     # These parse the settings, so a mistake shows here, and not after an image was pulled and a GPU waited for.

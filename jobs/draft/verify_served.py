@@ -23,7 +23,7 @@ from shared.run.run import Run
 
 # Near ties fall either way. By the coarser side: the share of the rounds that may differ beside one, the mean gap
 # between the drafter's logits, and the nats a token by which answers may fall short of the target's choice.
-_LIMITS = {"fp32": (0.0, 2e-4, 0.01), "16 bits": (0.03, 0.05, 0.1), "quantised": (0.1, 0.5, 0.5)}
+_LIMITS = {"fp32": (0.0, 2e-4, 0.01), "16 bits": (0.03, 0.05, 0.1), "quantised": (0.1, None, 0.5)}
 
 
 def _replay(
@@ -69,7 +69,10 @@ def verify_served(
     report.metrics["engine_acceptance_length"] = tokens / rounds if rounds else torch.nan
     detail = f"rounds by which {title}'s {rounds} differ from the {own_rounds} here, in {precision}"
     report.checks.append(Check.at_most("served", abs(rounds - own_rounds), 1 + int(of_rounds * own_rounds), detail))
-    if drafted := sum(len(draft) for _, each in pairs for _, draft, _ in each.drafts):
+    drafted = sum(len(draft) for _, each in pairs for _, draft, _ in each.drafts)
+    if most_gap is None:
+        report.checks.append(Check("served_drafts", "skipped", "--target-gguf has other states than --model"))
+    elif drafted:
         detail = f"mean gap between {title}'s logits of its {drafted} draft tokens and those here"
         report.checks.append(Check.at_most("served_drafts", gap / drafted, most_gap, detail))
     if target:

@@ -20,17 +20,10 @@ _DOES = {
     "bench": ("finetune", "A model that is healed for a split KV cache, from"),
 }
 # These tell of the user's machines, and nothing of the model.
-_PRIVATE: tuple[str, ...] = (
-    "server",
-    "served_model",
-    "api_key_file",
-    "engine_args",
-    "share_dir",
-    "watch",
-    "rollback",
-    "split_from",
+_PRIVATE = (
+    *("server", "served_model", "api_key_file", "engine_args", "serve_args"),
+    *("share_dir", "watch", "rollback", "split_from", "target_gguf"),
 )
-_PRIVATE += ("serve_args", "target_gguf")
 
 
 def _code(value: Any) -> str:

@@ -77,7 +77,7 @@ class Run:
 
     def _add_model_card(self, report: Report, name: str, candidate: Path) -> None:
         """Within a model's folder, and beside qat's file."""
-        if candidate.name == "model.gguf":
+        if name == "model.gguf":
             write_text(self.checkpoint / CARD, model_card(self.spec, report, name))
             publish(self.folder, CARD, self.checkpoint / CARD)
         elif any(candidate.glob("*config.json")):
