@@ -57,8 +57,7 @@ benchmark-live: $(VENV)/.jobs
 
 benchmark-bench: $(VENV)/.jobs
 	$(BIN)/python -m jobs.bench --model HuggingFaceTB/SmolLM2-135M --data "$$BENCHMARK_WIKITEXT" --dtype fp32 \
-		--prefix-lengths 4096 --batch-sizes 4 --decode-steps 32 --warmup 0 --repeats "$$BENCHMARK_REPEATS" \
-		--length 1024 --quality-rows 1 --random-plans 0 --out $(RESULTS)/bench --overwrite
+		--prefix-lengths 4096 --batch-sizes 4 --decode-steps 32 --quality-rows 4 --out $(RESULTS)/bench --overwrite
 
 benchmark-scaling: $(VENV)/.jobs
 	$(BIN)/python -m benchmarks.scaling

@@ -18,7 +18,7 @@ from shared.model.loading import ModelSource, empty_model
 from shared.model.needs import LIBRARY_BYTES, Needs, add_needs
 from shared.run.report import Check, Report, human_bytes
 
-_HOST_BYTES = 20e9  # the engine's processes, and one file of a snapshot or of the saved model
+_ENGINE_HOST_BYTES, _FILE_BYTES = 8e9, 12e9  # its processes; and one file of a snapshot or of the saved model
 _TOKEN_BYTES = 5
 _USUAL_SHARE, _ENGINE_OVERHEAD = 0.4, 1.15  # of a GPU, and of the weights: with its graphs and a small cache
 
@@ -44,7 +44,9 @@ def estimate(settings: LiveSettings, source: ModelSource, data: Data, compute: C
         memory = LIBRARY_BYTES[where.device.type] + weights + state + max(embedding, logits) + upcast + activations
         disk = 3 * (weights + state) + _TOKEN_BYTES * int(lengths.sum())
         streamed = 40 * weights * settings.total_steps(len(lengths))  # by the optimiser, and in the checks' decoding
-        return Needs(memory, _HOST_BYTES, disk, 2 * model.num_parameters() * tokens, streamed)
+        return Needs(
+            memory, _ENGINE_HOST_BYTES + min(weights, _FILE_BYTES), disk, 2 * model.num_parameters() * tokens, streamed
+        )
 
     logger.info(
         f"The trainer has {human_bytes(state)} of optimiser state. Beside it, the engine has {human_bytes(weights)} of "

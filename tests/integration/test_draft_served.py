@@ -181,7 +181,9 @@ def llama_server(cache):
     "method", [engines.PLAIN, engines.Method("lookup", 3, 1), engines.Method("drafter", 3)], ids=str
 )
 def test_the_printed_commands_run_in_llama_server_and_draft_as_our_loop_does(trained, llama_server, tmp_path, method):
-    files, prompt = [trained / "target.gguf", trained / "drafter.gguf"], lines_of(trained / "prompts.jsonl")[0]["ids"]
+    files = [trained / "target.gguf", trained / "drafter.gguf"]
+    # llama-server also stops at <|endoftext|>, which a random model may write.
+    prompt = next(row["prompt"] for row in lines_of(trained / "regenerated.jsonl") if min(row["answer"]) > 2)
     request = {"method": method.kind, "size": method.size, "match": method.match, "prompt": prompt, "room": 32}
     worker = Path(engines.__file__).with_name("llama_cpp_worker.py")
     replies = run(sys.executable, worker, *files, 1, 0, 256, 1, 3, stdin=json.dumps(request | {"stop_ids": [2]}))

@@ -13,9 +13,10 @@ import tokenizers
 import transformers
 
 from jobs.qat import llama_cpp_worker
-from jobs.qat.gguf import container, vocabulary
+from jobs.qat.gguf import container
 from jobs.qat.verify_tokenizer import check_tokenizer, compare, expectations
 from shared.data.template import TemplateOptions
+from shared.engines.gguf import vocabulary
 from shared.model.loading import open_model
 from shared.model.tiny import save_tiny_model
 from tests.helpers import NARROW, in_release
