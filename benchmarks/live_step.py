@@ -13,6 +13,10 @@ from typing import Any
 REPEATS = 7
 # Runs in either tree: a step on random gradients of the default model, for each line that it reads.
 WORKER = """
+import os
+if os.path.exists("shared/config/threads.py"):  # the threads as that commit's jobs have them
+    from shared.config.threads import configure_threads
+    configure_threads()
 import inspect, sys, time, torch, transformers
 from jobs.live.apollo import Apollo
 from jobs.live.patch import make_patch

@@ -56,7 +56,7 @@ def attribution_scores(settings: BenchSettings, models: ModelLoader, data: Data)
     """
     model, length = models.load().requires_grad_(False), data.attribution_length
     use_split_attention(model)
-    if settings.recompute:
+    if settings.recompute or model.device.type == "cuda":  # there, the default must fit wherever the weights do
         model.train().gradient_checkpointing_enable({"use_reentrant": False})
     scores = torch.zeros(data.dense.is_global.shape, device=model.device)
     for number, row in enumerate(track(data.rows(data.train, ATTRIBUTION_ROWS, length), "Scoring heads")):

@@ -42,7 +42,7 @@ def estimate(settings: BenchSettings, data: Data, compute: Compute) -> Report:
         gate += 4 * 2 * gate_length(data.dense) * config.vocab_size
         timing = itemsize * (copies * weights + cached)
         timing += prefill_bytes(config, batch, min(prefix, settings.prefill_chunk or prefix), itemsize)
-        layers = 1 if settings.recompute else config.num_hidden_layers
+        layers = 1 if settings.recompute or (device == "cuda" and not trains) else config.num_hidden_layers
         activations = 2 * prefill_bytes(config, layers, trained, itemsize)
         training = itemsize * weights + activations + 16 * LOGITS_AT_ONCE[device] if trained else 0
         healed = 2 * weights * settings.writes_models  # merged on the host, and saved for each plan

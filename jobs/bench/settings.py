@@ -55,7 +55,7 @@ class BenchSettings(JobSettings):
     heal_lr: float = Field(1e-3, gt=0, le=1)
     """Its peak learning rate."""
     recompute: bool = False
-    """Activation checkpointing for attribution, gates and healing."""
+    """Activation checkpointing for gates and healing, and for attribution on a CPU. On a GPU that always has it."""
     quality_rows: int = Field(2, ge=1)
     """Held-out rows for perplexity; each is used again with pass keys."""
     random_plans: int = Field(1, ge=0, le=100)

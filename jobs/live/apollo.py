@@ -11,14 +11,16 @@ weight in place of `rank` products: its row i has a random sign in column i mod 
 import math
 import zlib
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from jobs.live import kernels
 from jobs.live.settings import LiveSettings
 from shared.model.tuning import Tuned, compiled
 
-WEIGHTS_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}  # upcast to fp32 together; on a CPU, what stays in its cache
+WEIGHTS_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}  # upcast to fp32 together; on a CPU, what stays in its cache
 _BETAS, _EPSILON = (0.9, 0.999), 1e-6
 _REDRAW_EVERY = 200
 _GROWTH_LIMIT = 1.01
@@ -27,7 +29,7 @@ _MINI_SCALE = 128
 
 class Apollo:
     def __init__(self, parameters: Mapping[str, Tensor], settings: LiveSettings) -> None:
-        self.lr, self.seed = settings.lr, settings.seed
+        self.lr, self.seed, self.compile = settings.lr, settings.seed, settings.compile
         self._mini, self._is_gaussian = settings.optimizer == "apollo-mini", settings.projection == "gaussian"
         self._rank = 1 if self._mini else settings.rank
         self.state = {"steps": torch.zeros((), dtype=torch.int64)}
@@ -52,52 +54,60 @@ class Apollo:
             return torch.randn(width, self._rank, generator=generator, device=device) / math.sqrt(self._rank)
         return 2.0 * torch.randint(2, (width,), generator=generator, device=device) - 1
 
-    def _adam(self, name: str, gradient: Tensor) -> Tensor:
-        """Update the two moments, and return Adam's step without bias correction, in the shape of `gradient`."""
-        exp_avg, exp_avg_sq = self.state[f"{name}/mean"], self.state[f"{name}/square"]
-        exp_avg.lerp_(gradient, 1 - _BETAS[0])
-        exp_avg_sq.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
-        denominator = exp_avg_sq.rsqrt().reciprocal_().add_(_EPSILON)  # on some CPUs, sqrt is several times slower
-        return torch.div(exp_avg, denominator, out=denominator)
-
     def update(self, name: str, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """Return a direction in the shape of `gradient`, and a factor that broadcasts to it.
 
         The new weight is the old one less their product, which the caller takes in chunks. Small tensors get Adam.
         """
         step_size = self.lr * math.sqrt(1 - _BETAS[1] ** self.steps) / (1 - _BETAS[0] ** self.steps)
+        exp_avg, exp_avg_sq, last_norm = (self.state[f"{name}/{key}"] for key in ("mean", "square", "norm"))
         if not self._projects(gradient):
-            direction = self._adam(name, gradient.float())
+            direction = _adam(gradient.float(), exp_avg, exp_avg_sq)
             return direction, direction.new_full((), step_size)
-        tall = gradient.shape[0] >= gradient.shape[1]
-        channels = gradient if tall else gradient.T  # [n, m]
-        projection = self.projection(name, channels.shape[1], gradient.device)
-        chunks = channels.split(max(1, WEIGHTS_AT_ONCE[channels.device.type] // channels.shape[1]))
-        parts = zip(*(_PROJECT[tall](chunk, projection, self._rank) for chunk in chunks), strict=True)
-        projected, channel_norms = map(torch.cat, parts)
-        dim = (0, 1) if self._mini else 1
-        scale = self._adam(name, projected).norm(dim=dim) / (projected.norm(dim=dim) + 1e-8)
-        norm = (scale * channel_norms).norm()
-        previous = self.state[f"{name}/norm"]
+        dim = int(gradient.shape[0] >= gradient.shape[1])  # along a channel
+        projection = self.projection(name, gradient.shape[dim], gradient.device)
+        in_c = self.compile and not self._is_gaussian and kernels.takes(gradient)
+        measure = _NORMS_IN_C[dim].anywhere if in_c else _NORMS[dim]
+        channels = max(1, WEIGHTS_AT_ONCE[gradient.device.type] // len(projection))
+        chunks = zip(
+            gradient.split(channels, 1 - dim), exp_avg.split(channels), exp_avg_sq.split(channels), strict=True
+        )
+        norms = torch.cat([measure(chunk, projection, *moments, dim) for chunk, *moments in chunks])
+        adam_norms, projected_norms, _ = norms.norm(dim=0) if self._mini else norms.T
+        scale = adam_norms / (projected_norms + 1e-8)
+        norm = (scale * norms[:, 2]).norm()
         # After a gradient of zero, the limit would hold the tensor still for good.
-        shrink = torch.where((previous > 0) & (norm > _GROWTH_LIMIT * previous), _GROWTH_LIMIT * previous / norm, 1)
-        previous.copy_(norm * shrink)
-        factor = scale * shrink * step_size * math.sqrt(_MINI_SCALE if self._mini else 1)
-        return gradient, factor.reshape(-1, 1) if tall else factor.reshape(1, -1)
+        shrink = torch.where((last_norm > 0) & (norm > _GROWTH_LIMIT * last_norm), _GROWTH_LIMIT * last_norm / norm, 1)
+        last_norm.copy_(norm * shrink)
+        factor = scale * (shrink * (step_size * math.sqrt(_MINI_SCALE if self._mini else 1)))
+        return gradient, factor.reshape(-1, 1) if dim else factor.reshape(1, -1)
 
 
-def _project(channels: Tensor, projection: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """`channels` [n, m] times P, and the channels' norms [n], in fp32."""
-    upcast = channels.to(torch.float32, copy=True)
+def _adam(gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor) -> Tensor:
+    """Update the two moments, and return Adam's step without bias correction."""
+    exp_avg.lerp_(gradient, 1 - _BETAS[0])
+    exp_avg_sq.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+    return exp_avg / exp_avg_sq.sqrt().add_(_EPSILON)
+
+
+def _norms(gradient: Tensor, projection: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, dim: int) -> Tensor:
+    """Project the channels, which lie along `dim`, and update their moments [n, rank].
+
+    Returns [n, 3]: the norms of each channel's Adam step, of its projection, and of itself.
+    """
+    channels, rank = (gradient if dim else gradient.T).to(torch.float32, copy=True), exp_avg.shape[1]
     if projection.ndim == 2:
-        projected = upcast @ projection
+        projected = channels @ projection
     else:
-        whole = upcast.shape[1] // rank * rank
-        projected = upcast.mul_(projection)[:, :whole].unflatten(1, (-1, rank)).sum(1)
-        if whole < upcast.shape[1]:
-            projected[:, : upcast.shape[1] - whole] += upcast[:, whole:]
-    return projected, upcast.square_().sum(1).sqrt_()
+        whole = len(projection) // rank * rank
+        projected = channels.mul_(projection)[:, :whole].unflatten(1, (-1, rank)).sum(1)
+        projected[:, : len(projection) - whole] += channels[:, whole:]
+    step = _adam(projected, exp_avg, exp_avg_sq)
+    return torch.stack([step.norm(dim=1), projected.norm(dim=1), channels.square_().sum(1).sqrt_()], 1)
 
 
 # One for each layout of the channels, so that both are compared with the plain code.
-_PROJECT = [Tuned("fused optimiser", _project, compiled(_project)) for _ in range(2)]
+_NORMS = [Tuned("fused optimiser", _norms, compiled(_norms)) for _ in range(2)]
+_NORMS_IN_C = [
+    Tuned("fused optimiser", _norms, partial(kernels.sketch_norms, adam=(*_BETAS, _EPSILON))) for _ in range(2)
+]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from jobs.live import kernels
 from jobs.live.apollo import WEIGHTS_AT_ONCE, Apollo
 from shared.model.tuning import Tuned, compiled
 from shared.training.rounding import RoundingNoise, round_stochastically
@@ -57,6 +58,7 @@ def _flips(weight: Tensor, direction: Tensor, factor: Tensor, noise: Tensor) -> 
 
 
 _FLIPS = Tuned("fused optimiser", _flips, compiled(_flips))
+_FLIPS_IN_C = Tuned("fused optimiser", _flips, kernels.flips)
 
 
 @torch.no_grad()
@@ -74,9 +76,10 @@ def make_patch(parameters: dict[str, torch.nn.Parameter], optimizer: Apollo) -> 
         parameter.grad = None
         directions, factors = optimizer.update(name, gradient)
         bits = _BITS[parameter.dtype]
+        flips = _FLIPS_IN_C.anywhere if optimizer.compile and kernels.takes(parameter, directions) else _FLIPS
         rows = size // math.prod(parameter.shape[1:])
         tensors = parameter.detach(), gradient.view(bits), directions, factors.expand_as(gradient)
         for served, out, direction, factor in zip(*(each.split(rows) for each in tensors), strict=True):
-            patch.chunks.append((served.view(bits), out.copy_(_FLIPS(served, direction, factor, noise.like(served)))))
+            patch.chunks.append((served.view(bits), out.copy_(flips(served, direction, factor, noise.like(served)))))
         patch.flips[parameter] = gradient.view(bits)
     return patch

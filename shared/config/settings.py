@@ -148,7 +148,7 @@ class JobSettings(BaseSettings):
     dtype: Annotated[Literal["auto", "bf16", "fp32"], AnyCase] = "auto"
     """Compute precision; auto is bf16 where the hardware has it."""
     compile: bool = True
-    """On a GPU, use compiled code, fused kernels and graphs, each once it has agreed with the plain code."""
+    """On a GPU, and for live's optimiser on a CPU, use fused kernels and graphs that agree with the plain code."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Seed of every random choice."""
     dry_run: bool = False

@@ -92,6 +92,10 @@ class Tuned:
             return self.tuned(first, *args, **kwargs)
         return self._call((first, *args), kwargs)
 
+    def anywhere(self, *args: Any) -> Any:
+        """Call it on a device that takes no other tuned path."""
+        return self._call(args, {})
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         mode = torch.is_grad_enabled(), args[0].dtype

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_VALUES_AT_ONCE = 2**18
+_VALUES_AT_ONCE = _OFFSETS = 2**18
 
 
 class RoundingNoise:
@@ -13,10 +13,10 @@ class RoundingNoise:
         # Drawing for every weight would take longer than all the rest. A random window on one draw is as fair.
         self._offsets = torch.Generator().manual_seed(seed)
         generator = torch.Generator(device).manual_seed(seed)
-        self._noise = torch.randint(2**16, (2 * size,), generator=generator, device=device, dtype=torch.int32)
+        self._noise = torch.randint(2**16, (size + _OFFSETS,), generator=generator, device=device, dtype=torch.int32)
 
     def like(self, values: Tensor) -> Tensor:
-        start = int(torch.randint(len(self._noise) // 2, (), generator=self._offsets))
+        start = int(torch.randint(_OFFSETS, (), generator=self._offsets))
         return self._noise[start : start + values.numel()].view_as(values)
 
 

@@ -267,7 +267,7 @@ def test_the_adapter_loads_in_peft(recording):
 
 def test_the_plan_the_results_and_the_healed_model_are_read_back(recording, tmp_path):
     stored = recording.runs / "bench"
-    assert recording.repeat("bench-planned", out=tmp_path / "new") == 0
+    assert recording.repeat("bench-planned", out=tmp_path / "new", batch_sizes="1,2") == 0
     assert (tmp_path / "new/plan-q25.json").read_text() == (stored / "plan-q25.json").read_text()
     assert report_of(tmp_path / "new")["metrics"]["compared_with_baseline"] == 6
     heads = json.loads((stored / "plan-q25.json").read_text())["global_heads"]

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from jobs.bench import verify
+from jobs.bench import quality
 from jobs.draft.answers import Answers
 from jobs.draft.settings import DraftSettings
 from jobs.qat.training import blocks
@@ -97,7 +97,7 @@ def test_a_run_outlasts_a_change_of_defaults_samples_and_split(
 
 def test_bench_keeps_its_text_under_another_python(bench, monkeypatch):
     unbroken = report_of(bench("unbroken"))["metrics"]["quality"]
-    interrupted(bench, monkeypatch, verify, "pass_key_metrics")
+    interrupted(bench, monkeypatch, quality, "pass_key_metrics")
     monkeypatch.setattr("pydoc_data.topics.topics", {"all": "\n\n".join(f"Paragraph {n}." for n in range(999))})
     assert report_of(bench())["metrics"]["quality"] == unbroken
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
-from jobs.live import gradients
-from jobs.live.apollo import Apollo
+from jobs.live import apollo, gradients, kernels, patch
+from jobs.live.apollo import WEIGHTS_AT_ONCE, Apollo
 from jobs.live.gradients import SharedModel
 from jobs.live.model import model_on
 from jobs.live.patch import make_patch
@@ -17,6 +17,7 @@ from jobs.live.verify import holds_answer
 from shared.data.examples import Example
 from shared.errors import InputError
 from shared.model.loading import load_model
+from shared.model.tuning import enable_tuning, tuning_outcomes
 from shared.training.rounding import RoundingNoise, round_stochastically
 from tests.helpers import CPU, strop
 
@@ -153,13 +154,50 @@ def test_apollo_follows_its_formulas(monkeypatch, preset, shape, projection):
     assert torch.equal(drawn[0], drawn[2]) and not torch.equal(drawn[2], drawn[3])
 
 
+@pytest.mark.parametrize("preset", ["apollo", "apollo-mini"])
+@pytest.mark.parametrize("shape", [(150, 70), (70, 150), (150, 150)])
+def test_the_c_kernels_take_the_plain_codes_steps(monkeypatch, preset, shape):
+    monkeypatch.setitem(WEIGHTS_AT_ONCE, "cpu", 100 * 70)
+    enable_tuning(None)
+    calls, call = [], kernels._call
+    monkeypatch.setattr(kernels, "_call", lambda name, *arguments: calls.append(name) or call(name, *arguments))
+
+    def trained(compile):
+        torch.manual_seed(0)
+        weight = torch.nn.Parameter(torch.randn(shape).bfloat16())
+        optimizer = Apollo({"w": weight}, LiveSettings(optimizer=preset, rank=32, lr=0.01, compile=compile))
+        for step in range(1, 5):
+            weight.grad = (step * torch.randn(shape) * torch.rand(shape[1])).bfloat16()
+            make_patch({"w": weight}, optimizer).apply()
+        return weight, optimizer.state
+
+    plain_weight, plain_state = trained(False)
+    assert not calls
+    weight, state = trained(True)
+    assert len(set(calls)) == 2 and tuning_outcomes() == {"fused optimiser": True}
+    torch.testing.assert_close(state, plain_state, rtol=1e-4, atol=1e-5)
+    assert (weight != plain_weight).float().mean() < 1e-3
+
+
+def test_without_a_c_compiler_the_step_is_still_taken(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(kernels, "_library", kernels._library.__wrapped__)
+    monkeypatch.setattr(patch._FLIPS_IN_C, "_kept", {})
+    monkeypatch.setattr(apollo._NORMS_IN_C[1], "_kept", {})
+    weight = torch.nn.Parameter(torch.ones(8, 8, dtype=torch.bfloat16))
+    weight.grad = torch.ones_like(weight)
+    make_patch({"w": weight}, Apollo({"w": weight}, LiveSettings(rank=5, lr=0.1))).apply()
+    assert weight.lt(1).all() and tuning_outcomes() == {"fused optimiser": False}
+    enable_tuning(None)
+
+
 def test_small_tensors_get_adamw():
     actual, expected = (torch.nn.Parameter(torch.ones(3, 40)) for _ in range(2))
-    apollo = Apollo({"w": actual}, LiveSettings(rank=4, lr=0.01))
+    optimizer = Apollo({"w": actual}, LiveSettings(rank=4, lr=0.01))
     adam = torch.optim.AdamW([expected], 0.01, weight_decay=0)
     for step in range(4):
         actual.grad, expected.grad = (torch.arange(1.0, 121).view(3, 40) * (-2) ** step for _ in range(2))
-        make_patch({"w": actual}, apollo).apply()
+        make_patch({"w": actual}, optimizer).apply()
         adam.step()
     torch.testing.assert_close(actual, expected)
 
