@@ -13,7 +13,7 @@ import torch
 
 from jobs.live.apollo import Apollo
 from jobs.live.data import Data
-from jobs.live.gradients import Reference, SharedModel
+from jobs.live.gradients import SharedModel, span_for_update
 from jobs.live.patch import make_patch
 from jobs.live.settings import LiveSettings
 from jobs.live.verify import holds_answer, mean_loss
@@ -82,7 +82,7 @@ def stream(job: Job[LiveSettings], kl_weight: float, files: int, text: list[Exam
     settings, source, data = job.settings, job.source, Data(job, None)
     tokenizer, facts = source.tokenizer, invent_facts(files, settings.seed)
     model = SharedModel(load_model(source.folder, False, dtype=torch.bfloat16), job.compute, settings.train_context)
-    references: list[Reference | None] = [model.reference(each) for each in data.kl] if kl_weight else [None]
+    references = [model.reference(each) for each in data.kl] if kl_weight else []
     optimizer = Apollo(model.parameters, settings)
 
     def prompt(question: str) -> list[int]:
@@ -96,7 +96,7 @@ def stream(job: Job[LiveSettings], kl_weight: float, files: int, text: list[Exam
             for question, _, answer, _ in facts[learnt - 5 : learnt]
         ]
         for _ in range(round(settings.epochs)):
-            model.backward(batch, references[optimizer.steps % len(references)], kl_weight)
+            model.backward(batch, span_for_update(references, optimizer.steps), kl_weight)
             make_patch(model.parameters, optimizer).apply()
         if learnt in (5, 25, len(facts)):
             rises = [mean_loss(model, rows) - start for rows, start in zip((text, data.guard), before, strict=True)]

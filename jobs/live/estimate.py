@@ -7,7 +7,7 @@ import torch
 
 from jobs.live.apollo import Apollo
 from jobs.live.data import Data
-from jobs.live.gradients import LOGITS_AT_ONCE, SharedModel
+from jobs.live.gradients import KL_SPAN, LOGITS_AT_ONCE, SharedModel
 from jobs.live.settings import LiveSettings
 from jobs.live.snapshots import digest
 from shared.data.examples import Example
@@ -25,11 +25,11 @@ _USUAL_SHARE, _ENGINE_OVERHEAD = 0.4, 1.15  # of a GPU, and of the weights: with
 
 def estimate(settings: LiveSettings, source: ModelSource, data: Data, compute: Compute) -> Report:
     """Log and return the needs. It reads no weights, and counts no watched file."""
-    config, longest = source.config, max([data.longest, *(len(example.ids) for example in data.kl)])
+    kl = max((len(example.ids) for example in data.kl), default=0)
+    config, longest = source.config, max(data.longest, kl if settings.train_context else min(kl, KL_SPAN))
     model = empty_model(config, settings.trust_remote_code)
     lengths = data.train.examples.lengths() if data.train else np.array([longest])
     guard = sum(len(example.ids) for example in data.guard)
-    kl = max((len(example.ids) for example in data.kl), default=0)
     # In forward passes: an update's gradient, and its batch and the guard set in the trainer and in the server.
     tokens = settings.total_steps(len(lengths)) * (5 * settings.batch_size * float(lengths.mean()) + 3 * kl + 2 * guard)
     weights = (4 if settings.dtype == "fp32" else 2) * model.num_parameters()

@@ -1,5 +1,6 @@
 """Gradients and log-probabilities on the served weights, with one more copy of them in all: the gradients."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from shared.model.tuning import compile_modules, tokenwise_modules
 _WEIGHTS_AT_ONCE = {"cpu": 2**20, "cuda": 2**27}
 LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**27}
 _REFERENCE_TOKENS = 64
+KL_SPAN = 64  # answer tokens in one update, so that a long row needs no more activations than a short one
 
 
 class _ChunkedLinear(torch.autograd.Function):
@@ -52,6 +54,19 @@ class Reference(NamedTuple):
     example: Example
     tokens: Tensor  # [answer, k]
     probs: Tensor
+
+
+def span_for_update(references: list[Reference], update: int) -> Reference | None:
+    """The rows take turns, and each comes back with the next part of its answer."""
+    if not references:
+        return None
+    turn, row = divmod(update, len(references))
+    (ids, is_answer), tokens, probs = references[row]
+    spans = torch.arange(len(tokens)).tensor_split(math.ceil(len(tokens) / KL_SPAN))
+    span = spans[(turn + row) % len(spans)].tolist()
+    positions = [position for position in range(1, len(ids)) if is_answer[position]]
+    start, end, kept = positions[span[0]], positions[span[-1]] + 1, slice(span[0], span[-1] + 1)
+    return Reference(Example(ids[:end], [False] * start + is_answer[start:end]), tokens[kept], probs[kept])
 
 
 def _kl_gradient(logits: Tensor, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jobs.live.apollo import Apollo
 from jobs.live.data import DATA, TrainingFile
-from jobs.live.gradients import Reference, SharedModel
+from jobs.live.gradients import Reference, SharedModel, span_for_update
 from jobs.live.patch import Patch, make_patch
 from jobs.live.served import Served
 from jobs.live.settings import OPTIMIZER, LiveSettings
@@ -138,7 +138,7 @@ class UpdateLoop:
     def _update(self, batch: list[Example]) -> bool:
         """Compute, check and serve one update. Returns whether it was accepted."""
         start = self.progress.start
-        reference = self.references[self.progress.updates % len(self.references)] if self.references else None
+        reference = span_for_update(self.references, self.progress.updates)
         loss, norm = self.model.backward(batch, reference, self.settings.kl_weight)
         finite = math.isfinite(loss + norm)
         detail = "loss and gradients stayed finite" if finite else "a gradient was not finite, and nothing was written"

@@ -1,4 +1,5 @@
 import inspect
+import itertools
 import json
 
 import pytest
@@ -96,6 +97,16 @@ def test_the_kl_terms_gradient_is_autograds(tiny_model, monkeypatch, kept):
     assert SharedModel(own, CPU, True).backward([ROW], reference, 5)[0] == pytest.approx(loss.item(), rel=1e-4)
     for actual, expected in zip(own.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(actual.grad, expected.grad, atol=1e-4, rtol=1e-3)
+
+
+def test_a_long_rows_spans_cover_its_answers_once_with_their_own_predictions(tiny_model, monkeypatch):
+    monkeypatch.setattr(gradients, "KL_SPAN", 2)
+    model = SharedModel(load_model(tiny_model(), False, dtype=torch.float32), CPU, False)
+    whole = model.reference(Example(list(range(10, 19)), [bool(flag) for flag in (0, 0, 1, 1, 1, 0, 0, 1, 1)]))
+    spans = [gradients.span_for_update([whole], update) for update in range(3)]
+    assert [list(itertools.compress(*span.example)) for span in spans] == [[12, 13], [14, 17], [18]]
+    for span in spans:
+        torch.testing.assert_close(span[1:], model.reference(span.example)[1:])
 
 
 @pytest.mark.parametrize(
