@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from shared.data.examples import Example
-from shared.model.devices import Compute, upload
+from shared.model.devices import Compute, return_freed_memory, upload
 from shared.model.losses import logit_chunks
 from shared.model.stock import Activations
 from shared.model.tuning import compile_modules, tokenwise_modules
@@ -152,6 +152,7 @@ class SharedModel:
         Returns the answers' loss and the gradient norm.
         """
         self.module.zero_grad()
+        return_freed_memory()
         for parameter in self.parameters.values():  # all at once, or activations would fragment the heap between them
             parameter.grad = torch.zeros_like(parameter)
         tokens = sum(example.trained_tokens for example in batch)

@@ -24,7 +24,7 @@ from shared.errors import InputError
 from shared.evaluation.commands import next_commands
 from shared.job import Job, start_job
 from shared.logs import logger, track
-from shared.model.devices import free_memory
+from shared.model.devices import free_memory, limit_kernel_caches
 from shared.model.stock import check_against_stock
 from shared.model.weights import open_weights
 from shared.run.identity import path_digests
@@ -92,6 +92,7 @@ def _run_job(job: Job[LiveSettings], served: Served | None) -> int:
     if not served:
         log = run.log_file(_LOG) if run else job.scratch / _LOG
         served = job.stack.enter_context(start(settings, source, compute, log, gpu_share))
+    limit_kernel_caches()
     module = model_on(served.shared.tensors, source.config, settings.trust_remote_code)
     model = SharedModel(module, compute, settings.train_context)
     # `scoring` would agree with an engine that has loaded the files wrongly. A trained one no longer has their weights.

@@ -130,6 +130,12 @@ def return_freed_memory() -> None:
     _call("malloc_trim", 0)
 
 
+def limit_kernel_caches() -> None:
+    """oneDNN would keep a kernel for every shape that it meets. It reads these limits at its first product."""
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+
+
 @contextmanager
 def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     """Make glibc reuse freed memory within the block. Faults on fresh pages can take a third of a CPU's step."""
@@ -137,10 +143,9 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
         yield
         return
     # Small lasting blocks between the tensors would keep the freed space from being used again. They come from
-    # glibc's fast bins, and from oneDNN, which caches a kernel for every shape that it meets.
+    # glibc's fast bins, and from oneDNN.
     _call("mallopt", _FAST_BINS, 0)
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+    limit_kernel_caches()
     _call("mallopt", _MMAP_MAX, 0)
     _call("mallopt", _TRIM_THRESHOLD, -1)
     try:
