@@ -51,7 +51,7 @@ benchmark-live: $(VENV)/.jobs
 	$(BIN)/python -m benchmarks.live_step 8838823
 	$(BIN)/python -m benchmarks.live_forgetting "$$BENCHMARK_WIKITEXT"
 	for engine in sglang vllm; do \
-		$(BIN)/python -m shared.engines.install $$engine && $(BIN)/python -m benchmarks.live_update --engine $$engine \
+		$(BIN)/python -m shared.engines.install $$engine && OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m benchmarks.live_update --engine $$engine \
 			&& OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.live_traffic $$engine || exit; \
 	done
 
