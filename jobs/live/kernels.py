@@ -21,7 +21,7 @@ def _library() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_suffix(".c"), Path(folder, "kernels.so")
         subprocess.run([os.environ.get("CC", "cc"), *_OPTIONS, source, "-o", built], check=True, capture_output=True)
-        return ctypes.CDLL(built)
+        return ctypes.CDLL(str(built))
 
 
 def takes(*matrices: Tensor) -> bool:
