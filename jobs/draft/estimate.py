@@ -19,6 +19,7 @@ from shared.model.loading import ModelSource, empty_model
 from shared.model.losses import CROSS_ENTROPY_LOGITS, LOGITS_AT_ONCE
 from shared.model.needs import LIBRARY_BYTES, Needs, active_parameters, add_needs
 from shared.run.report import Report, human_bytes
+from shared.run.sharded import saving_bytes
 
 _TOKEN_BYTES = 32  # on disk: as ids and as text, in prompts, answers and examples
 
@@ -100,7 +101,7 @@ def _training_bytes(settings: DraftSettings, config: Any, target_parameters: int
     if settings.distil or settings.method == "dflash2":  # autograd keeps a chunk's logits, and each token's candidates
         logits = 28 * LOGITS_AT_ONCE[device]
         activations *= 1.25 if settings.method == "dflash2" else 1
-    return trained + frozen + activations + context + logits
+    return trained + frozen + max(activations + context + logits, saving_bytes(trained, compute.device))
 
 
 def _decoding_bytes(target_config: Any, config: Any, target_parameters: float, tokens: int, compute: Compute) -> float:

@@ -52,7 +52,9 @@ def verify_served(
     """Add `engine_acceptance_length` and the checks `served`, `served_drafts` and `served_answers`."""
     settings, compute, title = job.settings, job.compute, TITLES[measured.engine]
     pairs = list(zip(prompts, measured.whole_block, strict=True))
-    is_exact = measured.dtype == compute.dtype == torch.float32
+    activations = (getattr(job.source.config, name, "") for name in ("hidden_act", "hidden_activation"))
+    rounds_gelu = measured.engine == "llama.cpp" and any("gelu" in str(each) for each in activations)  # to fp16
+    is_exact = measured.dtype == compute.dtype == torch.float32 and not rounds_gelu
     precision = "fp32" if is_exact else "16 bits" if measured.dtype else "quantised"
     of_rounds, most_gap, most_nats = _LIMITS[precision]
     drafter = load_drafter(folder, job.source.config, compute, embedding_scale(job.source, settings))

@@ -4,6 +4,7 @@ Usage: llama_cpp_worker.py run|split|quantize MODEL FOLDER. It reads FOLDER/requ
 """
 
 import ctypes
+import itertools
 import json
 import re
 import sys
@@ -19,7 +20,7 @@ def run(model: str, request: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Save the logits of each row's last `kept` tokens, and answer a `chat`."""
     from llama_cpp import Llama
 
-    context, threads = max(map(len, request["rows"])) + 256, request["threads"]
+    context, threads = max(map(len, request["rows"])) + 256 + request.get("new_tokens", 0), request["threads"]
     options = {"n_ctx": context, "n_threads": threads, "n_threads_batch": threads, "n_gpu_layers": -1}
     logits, reply = [], dict[str, Any]()
     with closing(Llama(model, logits_all=True, verbose=True, **options)) as llama:
@@ -31,7 +32,16 @@ def run(model: str, request: dict[str, Any], folder: Path) -> dict[str, Any]:
             logits.append(llama.scores[len(ids) - kept : len(ids)].copy())
             llama.reset()
         if request.get("chat"):
-            chat: Any = llama.create_chat_completion(request["chat"], temperature=0, max_tokens=request["new_tokens"])
+            limit, written = request["new_tokens"], itertools.count()
+
+            def end_at_limit(_: Any, scores: Any) -> Any:
+                """Within an unfinished character, the binding ignores max_tokens until the context overflows."""
+                if next(written) >= limit:
+                    scores[llama.token_eos()] = scores.max() + 1
+                return scores
+
+            sampling: Any = {"temperature": 0, "max_tokens": limit, "logits_processor": [end_at_limit]}
+            chat: Any = llama.create_chat_completion(request["chat"], **sampling)
             reply["answer"] = chat["choices"][0]["message"]["content"]
     np.save(folder / "logits.npy", np.concatenate(logits))
     return reply

@@ -22,6 +22,7 @@ from shared.model.losses import CROSS_ENTROPY_LOGITS
 from shared.model.needs import LIBRARY_BYTES, Needs, active_parameters, add_needs
 from shared.model.saving import SHARD_BYTES
 from shared.run.report import Report, Table
+from shared.run.sharded import saving_bytes
 
 _ROWS = 3
 _SPAN_CHARACTERS = 600
@@ -91,7 +92,8 @@ def _needs(settings: SftSettings, model: Any, data: Data, steps: int, compute: C
     activations = tokens * (layer + kept if settings.recompute else layer * layers)
     outer, inner = (min(each, tokens * config.vocab_size) for each in CROSS_ENTROPY_LOGITS[device])
     logits = 16 * longest * config.vocab_size if logit_scale(config) is None else item * outer + 12 * inner
-    memory = LIBRARY_BYTES[device] + state + activations + logits + (0 if adapter_weights else 8 * head)
+    passing = max(activations + logits, saving_bytes(12 * (adapter_weights or weights), compute.device))
+    memory = LIBRARY_BYTES[device] + state + passing + (0 if adapter_weights else 8 * head)
     saved = weights * (4 if settings.save_dtype == "fp32" or config.dtype == torch.float32 else 2)
     # An adapter is merged shard by shard. An unquantised base is cast on its way to the device, block by block.
     host = min(saved, 2 * SHARD_BYTES) + 4 * adapter_weights if adapter_weights else saved

@@ -22,6 +22,11 @@ from shared.files import read_checked_json, remove, write_checked_json
 _FILE_BYTES, _READ_BYTES = 2**28, 2**31
 
 
+def saving_bytes(size: float, device: torch.device) -> float:
+    """What writing tensors of this size adds to their device's memory."""
+    return 2 * min(size, _FILE_BYTES) if device.type == "cpu" else 0
+
+
 def _numbered(sizes: Mapping[str, int], limit: int) -> dict[str, int]:
     """Give names in a row the same number, from 1, until they have `limit` bytes."""
     numbers, total = {}, 0

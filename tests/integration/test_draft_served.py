@@ -98,7 +98,10 @@ def test_the_users_own_file_is_the_target_and_another_models_fails(
 @pytest.mark.parametrize("kind", ["gemma4_text", *in_release("gemma4", "qwen3_5", "granite")])
 def test_other_families_are_served_as_they_were_trained(draft, tmp_path, kind):
     settings = {"serve_with": "llama.cpp", "serve_on": "gpu", "method": "dflash2"}
-    assert_served_exactly(draft(model=save_published(tmp_path / "model", kind), **settings))
+    folder = draft(model=save_published(tmp_path / "model", kind), **settings)
+    assert_served_exactly(folder)
+    [gap] = (check for check in report_of(folder)["checks"] if check["name"] == "served_drafts")
+    assert gap["value"] < 1e-3 and gap["limit"] == (0.05 if "gemma" in kind else 2e-4)
 
 
 def test_llama_cpp_scales_a_gemma3_drafters_embedding_as_training_did(draft, tiny_model, tmp_path):

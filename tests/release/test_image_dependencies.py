@@ -15,7 +15,7 @@ PROJECT = """
 requires = []
 [project]
 dependencies = ["torch>=2.11"]
-optional-dependencies = {llama-cpp = []}
+optional-dependencies = {llama-cpp = [], bitsandbytes = []}
 """
 
 

@@ -42,7 +42,7 @@ def test_four_times_the_depth_adds_under_30_percent(qat, qat_settings, tmp_path)
 
 def growth_over_all_layers(file, model):
     student = open_student(file, model)
-    with keeping_freed_memory():  # it leaves glibc serving blocks from the heap, as in a long run
+    with keeping_freed_memory(torch.device("cpu")):  # it leaves glibc serving blocks from the heap, as in a long run
         student.run_from(student.depth - 1, torch.randn(4, 32, 512, requires_grad=True), [])
     growth = {}
     for attempt in range(3):  # where blocks fall in the heap is partly chance
