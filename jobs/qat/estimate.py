@@ -91,7 +91,7 @@ def _memory(settings: QatSettings, config: Any, plan: Plan, file: float, block: 
     largest = max(widest**2, *map(max, hessians))
     priced = max(map(sum, hessians)) if plan.budget else 0
     initialising = (
-        4 * (1 if on_gpu else 1.5) * (fishers + max((12 if on_gpu else 8) * largest, priced + 3 * largest) + 3 * block)
+        4 * (1 if on_gpu else 1.8) * (fishers + max((12 if on_gpu else 8) * largest, priced + 3 * largest) + 3 * block)
     )
     block_training = (32 if settings.block_epochs else 4) * block + activations
     held_blocks = 1 if settings.recompute else depth - min(plan.layers, default=0)

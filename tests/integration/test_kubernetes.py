@@ -286,8 +286,8 @@ def test_a_pipeline_is_one_job(site, narrow_model, tmp_path):
     run_jobs(namespace)
     call("pipeline", "RUNNER=k8s", f"CONFIG={tmp_path}/steps.yaml", "QAT_LAYERS=1", "WAIT=1")
     said = call("fetch", "RUN=runs/pipeline", f"TO={tmp_path}/result")
-    outputs = [name for step in ("sft", "qat") for name in report_of(tmp_path / "result" / step)["outputs"]]
-    assert {"model", "model.gguf"} <= set(outputs) and f"match their report's digest: {len(outputs)}" in said
+    assert report_of(tmp_path / "result")["outputs"].keys() == {"sft/model", "qat/model.gguf"}
+    assert "match their report's digest: 4" in said  # each is in its step's report too
     assert report_of(tmp_path / "result/qat")["settings"]["layers"] == "1" and len(namespace.items("jobs")) == 1
 
 
