@@ -41,7 +41,7 @@ def test_a_wheel_with_the_pinned_transformers_and_a_git_url_with_the_newest(repo
         assert statuses(tmp_path / "runs/qat/latest")["llama_cpp"] == "passed"  # the first run compiles it
         report = report_of(tmp_path / "runs/qat/latest")
         assert report["metrics"]["kl_after"] < report["metrics"]["kl_before"]
-        assert "sample:prompts.jsonl" in report["inputs"] and (tmp_path / "runs/qat/latest/model.gguf").exists()
+        assert "sample:calibration.jsonl" in report["inputs"] and (tmp_path / "runs/qat/latest/model.gguf").exists()
         return Version(report["environment"]["transformers"])
 
     run(*pip, "wheel", "--no-deps", f"--wheel-dir={tmp_path}", repository)

@@ -77,9 +77,12 @@ class Trainable:
 
     def step(self, optimizer: torch.optim.Optimizer, rate: float) -> None:
         """Apply the gradients of all ranks at this share of the peak learning rates."""
-        all_reduce_sum(
-            *(each.grad for each in (*self.factors.values(), *self.latents.values()) if each.grad is not None)
-        )
+        gradients = []
+        for each in (*self.factors.values(), *self.latents.values()):
+            if each.grad is None:  # a rank without answer tokens skips the head, and all must sum the same tensors
+                each.grad = torch.zeros_like(each)
+            gradients.append(each.grad)
+        all_reduce_sum(*gradients)
         for group in optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate
         optimizer.step()
