@@ -82,7 +82,7 @@ def test_a_job_keeps_its_flags_variables_recipes_files_metrics_and_checks(job, r
             patch.setattr("tools.submission.parse_settings", no_job)
             launch.launch(job, {name.upper().replace("-", "_"): "1", "RUNNER": "docker"})
     with monkeypatch.context() as patch:
-        patch.setattr("os.execv", lambda *command: sys.exit(started.append(command)))
+        patch.setattr("os.execve", lambda *command: sys.exit(started.append(command)))
         patch.setattr(launch, "install", lambda *_: None)
         for example in documented(job, "values"):
             with pytest.raises(SystemExit):
